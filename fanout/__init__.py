@@ -1,0 +1,1 @@
+"""Start distributed training on machines that you reach by SSH."""

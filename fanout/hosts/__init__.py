@@ -1,0 +1,1 @@
+"""Which machines a job may use: hostfiles, ranges and filters."""

@@ -1,0 +1,1 @@
+"""Byte pipes to one command on one node."""

@@ -1,0 +1,52 @@
+"""What the rest of fanout knows about transports. Importing this loads no SSH library."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from fanout.errors import FanoutError, Problem
+
+
+class Pipe(Protocol):
+    """The stdin and stdout of one command. One thread may read while another writes or closes."""
+
+    def read(self) -> bytes:
+        """Wait for output. Empty once the command or the connection has ended, or after `close`."""
+
+    def write(self, data: bytes) -> None:
+        """Send all of `data`, or raise OSError."""
+
+    def close(self) -> None:
+        """Hang up, and wake a blocked `read` or `write`. Never waits for the node; may be repeated."""
+
+    def last_words(self) -> str:
+        """The end of the command's stderr."""
+
+
+class Prompter(Protocol):
+    """The user, if one is at a terminal. Both methods return None when nobody can be asked."""
+
+    def confirm(self, question: str) -> bool | None: ...
+
+    def secret(self, question: str) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class SshOptions:
+    transport: Literal["auto", "fabric", "openssh"] = "auto"
+    config_file: str | None = None
+    identity_files: tuple[str, ...] = ()
+    user: str | None = None
+    jump: str | None = None
+    connect_timeout: float | None = None
+    accept_new_host_keys: bool = False
+
+
+class ConnectError(FanoutError):
+    """A node could not be reached. With `needs_login` it answered, but wants the user's help."""
+
+    def __init__(self, problem: Problem, *, needs_login: bool = False) -> None:
+        super().__init__(f"{problem.host}: {problem.what}", problem.hint)
+        self.problem = problem
+        self.needs_login = needs_login
