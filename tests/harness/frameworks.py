@@ -1,0 +1,38 @@
+"""Interpreters of the environments that scripts/make-envs builds."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+ENVS = Path(os.environ.get("FANOUT_TEST_ENVS") or CHECKOUT / ".envs").resolve()
+
+
+def interpreter_or_skip(name, contents):
+    python = ENVS / name / "bin" / "python"
+    # make-envs fills the stamp last, so an interrupted installation counts as absent.
+    stamp = ENVS / f"{name}.recipe"
+    if not (python.exists() and stamp.exists() and stamp.read_text()):
+        pytest.skip(f"{contents} is not installed in {ENVS / name}: run `make frameworks`")
+    return str(python)
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    return interpreter_or_skip("torch", "PyTorch")
+
+
+@pytest.fixture(scope="session")
+def paddle_python():
+    return interpreter_or_skip("paddle", "Paddle")
+
+
+@pytest.fixture(scope="session")
+def paddle_ps_python():
+    return interpreter_or_skip("paddle-ps", "Paddle with its parameter server")
+
+
+@pytest.fixture(scope="session")
+def python38():
+    return interpreter_or_skip("py38", "Python 3.8")
