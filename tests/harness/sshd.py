@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests.harness.keys import known_hosts_line, make_key, public_key
+from tests.harness.processes import Mark
 from tests.harness.waiting import wait_until
 
 # Below the ephemeral range, so that no outgoing connection takes the port of a stopped server.
@@ -65,6 +66,7 @@ class Sshd:
         self.authorized_keys = self.folder / "authorized_keys"
         self.authorized_keys.write_text(public_key(self.client_key) + "\n")
         (self.folder / "login").write_text(LOGIN_SCRIPT)
+        self.mark = Mark()
         self._log = self.folder / "log"
         self._listener = None
 
@@ -131,6 +133,7 @@ class Sshd:
                 stdout=log,
                 stderr=log,
                 env={},
+                preexec_fn=self.mark.put_on,
             )
         wait_until(lambda: listener.poll() is not None or "Server listening" in self.log, "sshd to start")
         self._listener = listener if listener.poll() is None else None

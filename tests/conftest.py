@@ -1,0 +1,7 @@
+pytest_plugins = [
+    "pytester",
+    "tests.harness.fixtures",
+    "tests.harness.frameworks",
+    "tests.harness.leaks",
+    "tests.harness.skips",
+]
