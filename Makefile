@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# As if activated: jobs run the `python` on PATH. sshd is often outside a user's PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
+
+.PHONY: demo test lint frameworks bench
+
+demo: .venv/installed
+	$(BIN)/fanout run --nproc-per-node 4 examples/ring_allreduce.py
+
+# make test ARGS="-k kill -x"
+test: .venv/installed-dev
+	@for program in sshd ssh ssh-keygen; do command -v $$program >/dev/null || { \
+		echo "The tests need $$program: install openssh-server and openssh-client. No service need run." >&2; \
+		exit 1; }; done
+	$(BIN)/python -m tests.harness.images
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+frameworks:
+	scripts/make-envs
+
+bench: .venv/installed-dev
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch .venv/installed $@
