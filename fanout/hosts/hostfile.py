@@ -19,6 +19,8 @@ MAX_FILE_BYTES = 10_000_000
 # `host:N` up to here is a count: MPI users list every core of a large machine.
 _MOST_LIKELY_SLOTS = 256
 _SSH_PORT = 22
+# What `grep --color=always` and the like leave in a list.
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 class _Entry(NamedTuple):
@@ -41,7 +43,7 @@ def parse_hostfile(data: bytes, origin: str) -> list[Host]:
         raise UsageError(
             f"{origin} is larger than {MAX_FILE_BYTES // 10**6} MB", "Check that it is the right file."
         )
-    text = decode_text(data, origin, keep_stray_bytes=True)
+    text = _COLOUR_CODE.sub("", decode_text(data, origin, keep_stray_bytes=True))
     if re.match(r'\s*(?:\{\s*"|\[\s*[{"])', text):
         raise UsageError(f"{origin} is JSON, not a hostfile", "Write one host a line: gpu01 slots=4.")
     return parse_host_text(text, origin)
@@ -140,10 +142,7 @@ class _Roster:
 
 def _read_entries(line: Line) -> list[_Entry]:
     shared = parse_settings(line.pairs)
-    items = split_list(line.hosts)
-    if len(items) > MAX_HOSTS:
-        raise too_many_hosts("the list")
-    entries = [_read_entry(parse_target(item), dict(shared)) for item in items]
+    entries = [_read_entry(parse_target(item), dict(shared)) for item in split_list(line.hosts)]
     if "addr" in shared and (len(entries) > 1 or entries[0].pattern.size > 1):
         raise UsageError(
             f"addr= gives one address to all of {quoted(line.hosts)}",
@@ -199,8 +198,9 @@ def _is_port(number: int, target: Target, settings: Settings) -> bool:
             return False
     elif number <= _MOST_LIKELY_SLOTS and number % 100 != _SSH_PORT:
         return False
+    shown = host if host.isprintable() else "HOST"
     raise UsageError(
         f"in {quoted(f'{host}:{number}')}, {number} could be the SSH port or a number of slots",
-        f"Write '{host} port={number}' (or ssh://{host}:{number}) for the port, "
-        f"or '{host} slots={number}' for the count.",
+        f"Write '{shown} port={number}' (or ssh://{shown}:{number}) for the port, "
+        f"or '{shown} slots={number}' for the count.",
     )

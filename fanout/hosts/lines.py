@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from fanout.errors import UsageError
+from fanout.hosts.names import leading_dash
 from fanout.hosts.settings import holds_free_text, is_key
 from fanout.hosts.text import quoted
 
@@ -15,9 +16,12 @@ _BLANK = r"\s\u200b-\u200f\u2060\ufeff\x1a\udca0"
 _QUOTED = "\"[^\"]*\"|'[^']*'|\u201c[^\u201d]*\u201d|\u2018[^\u2019]*\u2019"
 _OPENING_QUOTES = ('"', "'", "\u201c", "\u2018")
 
+# Matching a line takes about a hundred times its size in memory.
+_LONGEST_LINE = 1_000_000
+
 _BLANKS = re.compile(rf"[{_BLANK}]*")
 _KEY = re.compile(rf"([\w.-]+)[{_BLANK}]*=")
-_WORD = re.compile(rf"(?:\[[^\[\]#]*\]|[^{_BLANK}#])+")
+_WORD = re.compile(rf"(?:\[[^\[\]#]*\]|[^{_BLANK}#\[]+|\[)+")
 # A space ends a value, except within a list of numbers: `gpus=0, 1`.
 _PLAIN_VALUE = re.compile(rf"[^{_BLANK}#]*(?:(?<=,)[{_BLANK}]+[0-9][0-9,-]*(?![^{_BLANK}#]))*")
 _QUOTED_PIECE = re.compile(_QUOTED)
@@ -32,6 +36,8 @@ class Line(NamedTuple):
 
 
 def split_line(text: str, in_comment: bool) -> Line:
+    if len(text.partition("#")[0]) > _LONGEST_LINE:
+        raise UsageError(f"the line has more than {_LONGEST_LINE:,} characters", "Write one host a line.")
     words: list[str] = []
     pairs: list[tuple[str, str]] = []
     position = 0
@@ -44,14 +50,14 @@ def split_line(text: str, in_comment: bool) -> Line:
         position = _skip_blanks(text, position)
         if text.startswith("/*", position):
             position, in_comment = position + 2, True
+        elif not words and text.startswith("-", position):
+            raise leading_dash(re.split(r"[=#]", text[position:])[0].strip())
         elif key := _KEY.match(text, position):
             value, position = _read_value(text, key.end(), key[1])
             pairs.append((key[1], value))
         elif not text.startswith("//", position) and (word := _WORD.match(text, position)):
             if pairs or (words and not words[-1].endswith(",") and not word[0].startswith(",")):
                 raise _stray_word(word[0], words, pairs)
-            if not words and word[0] == "-":
-                raise UsageError("the line starts with '-'", "Write one host a line, without list marks.")
             words.append(word[0])
             position = word.end()
         else:

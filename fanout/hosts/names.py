@@ -11,7 +11,7 @@ from fanout.hosts.ranges import HostPattern
 from fanout.hosts.text import quoted
 
 # Names reach the command line of ssh and of a ProxyCommand, so shell syntax stays out of them.
-_NAME = re.compile(r"\w[\w.+-]*")
+_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@\\+-]*")
 _ZONE = re.compile(r"[\w.-]*")
 _NUMERIC = re.compile(r"[0-9.]+|(?:[0-9]+\.){3}[0-9]+-[0-9.]+")
@@ -65,12 +65,16 @@ def check_user(user: str) -> str:
     return user
 
 
+def leading_dash(name: str) -> UsageError:
+    return UsageError(
+        f"{quoted(name)} starts with '-', so ssh would take it for an option",
+        "Write names without a leading dash or list mark. To leave a host out, use --exclude.",
+    )
+
+
 def check_name(name: str) -> str:
     if name.startswith("-"):
-        raise UsageError(
-            f"{quoted(name)} starts with '-', so ssh would take it for an option",
-            "Write names without a leading dash. To leave a host out, use --exclude.",
-        )
+        raise leading_dash(name)
     if ":" in name:
         if not _is_ipv6(name):
             raise UsageError(
@@ -113,4 +117,4 @@ def _name_hint(name: str) -> str:
         return "Write a range as gpu[01-04]."
     if ";" in name:
         return "Join hosts with commas, and start a comment with #."
-    return "A name holds letters, digits and . _ + -. Give any other host an alias in ~/.ssh/config."
+    return "A name holds ASCII letters, digits and . _ + -. Give any other host an alias in ~/.ssh/config."

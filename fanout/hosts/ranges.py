@@ -35,12 +35,11 @@ class HostPattern:
     def __init__(self, text: str) -> None:
         if re.search(r"[\[\]]", _BRACKETS.sub("", text)):
             raise UsageError(f"unmatched bracket in {quoted(text)}", "Write a range as gpu[01-04,07].")
+        if len(_RANGE.sub("0", text)) > MAX_NAME_LENGTH:
+            raise UsageError(f"{quoted(text)} is too long for a host name")
         pieces = _RANGE.split(text)
         self._literals = pieces[0::2]
         self._ranges = [_parse_spans(piece, text) for piece in pieces[1::2]]
-        digits = sum(max(span.width for span in spans) for spans in self._ranges)
-        if sum(map(len, self._literals)) + digits > MAX_NAME_LENGTH:
-            raise UsageError(f"{quoted(text)} is too long for a host name")
         self.size = math.prod(sum(len(span.numbers) for span in spans) for spans in self._ranges)
         if self.size > MAX_HOSTS:
             raise too_many_hosts(quoted(text))
@@ -59,6 +58,8 @@ def too_many_hosts(what: str) -> UsageError:
 
 def split_list(text: str) -> list[str]:
     """Split at the commas outside brackets. One comma may end the list."""
+    if text.count(",") > MAX_HOSTS:
+        raise too_many_hosts(quoted(text))
     commas = [match.start() for match in _BRACKETS_OR_COMMA.finditer(text) if match[0] == ","]
     items = [text[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *commas, len(text)])]
     if commas and not items[-1]:

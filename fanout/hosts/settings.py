@@ -20,7 +20,11 @@ Settings = dict[str, Any]
 
 def parse_count(text: str, lowest: int, highest: int) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or not lowest <= int(text) <= highest:
-        hint = "Part keys with spaces, and give hosts with different keys a line each." if "," in text else ""
+        hint = (
+            "Separate keys with spaces, and give hosts with different keys a line each."
+            if "," in text
+            else ""
+        )
         raise UsageError(f"{quoted(text)} is not a whole number from {lowest} to {highest}", hint)
     return int(text)
 

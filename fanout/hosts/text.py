@@ -14,6 +14,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NUL = re.compile("\0")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _SAVE_AS_UTF8 = "Check that it is the right file, and save it as plain UTF-8 text."
 _LONGEST_QUOTE = 80
@@ -30,8 +31,10 @@ def decode_text(data: bytes, origin: str, *, keep_stray_bytes: bool = False) -> 
         text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
     except UnicodeDecodeError:
         raise UsageError(f"{origin} is binary, or damaged {encoding.upper()} text", _SAVE_AS_UTF8) from None
-    if "\0" in text or (encoding != "utf-8" and _CONTROL.search(text)):
-        raise UsageError(f"{origin} is binary, not text", _SAVE_AS_UTF8)
+    # Almost any bytes decode as UTF-16, so there every control character counts as a sign.
+    if control := (_NUL if encoding == "utf-8" else _CONTROL).search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise UsageError(f"{origin} is binary, not text: line {line} holds {control[0]!r}", _SAVE_AS_UTF8)
 
     text = text.removeprefix("\ufeff")
     # CR CR LF is what a second conversion to CRLF leaves.
@@ -70,7 +73,8 @@ def _encoding_of(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     # UTF-16 without a mark: every ASCII character has a zero byte, always on the same side.
+    # The first must have one, or this is UTF-8 to which PowerShell's `>>` has added UTF-16.
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(data) // 10:
+    if 0 in data[:2] and max(even, odd) > 4 * min(even, odd) + len(data) // 10:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
