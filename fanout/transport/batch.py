@@ -1,0 +1,111 @@
+"""What the logins of one `open_all` share, and the clock of each."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from fanout.transport import faults
+from fanout.transport.faults import Fault
+from fanout.transport.once import Once
+
+
+class Attempt:
+    """One try at one login. Its steps block freely: aborting closes what they block on."""
+
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
+        self.waited_for_user = 0.0
+        self._deadline = math.inf
+        self._when_late = faults.cancelled()
+        self._closers: list[Callable[[], None]] = []
+        self._pauses = 0
+        self._lock = threading.Lock()
+
+    def allow(self, seconds: float, when_late: Fault) -> None:
+        self._when_late = when_late
+        self._deadline = time.monotonic() + seconds
+
+    def on_abort(self, close: Callable[[], None]) -> None:
+        with self._lock:
+            self._closers.append(close)
+            fault = self.fault
+        if fault:
+            close()
+            raise fault
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock while the user types, for this login or for one ahead of it."""
+        began = time.monotonic()
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            waited = time.monotonic() - began
+            self.waited_for_user += waited
+            self._deadline += waited
+            self._pauses -= 1
+
+    @property
+    def kept_waiting(self) -> bool:
+        """Long enough for sshd to have given up (LoginGraceTime), if it has hung up since."""
+        return self.waited_for_user > 0.5
+
+    def abort(self, fault: Fault) -> None:
+        with self._lock:
+            self.fault = self.fault or fault
+            closers, self._closers = self._closers, []
+        for close in reversed(closers):
+            close()
+
+    def abort_if_late(self) -> None:
+        if not self._pauses and time.monotonic() > self._deadline:
+            self.abort(self._when_late)
+
+    def keep(self) -> None:
+        with self._lock:
+            if self.fault:
+                raise self.fault
+            self._closers.clear()
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.last_success = -math.inf
+        self.cache = Once()
+        """Settings, certificates and the agent's keys: read once per batch, and afresh for the next."""
+        self.cancelled = threading.Event()
+        self._attempts: set[Attempt] = set()
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[Attempt]:
+        """If the block fails, all that it registered is closed, and the first cause is raised."""
+        attempt = Attempt()
+        self._attempts.add(attempt)
+        try:
+            if self.cancelled.is_set():
+                raise faults.cancelled()
+            yield attempt
+            attempt.keep()
+        except Exception as error:
+            cause = attempt.fault
+            attempt.abort(faults.cancelled())
+            if cause and cause is not error:
+                raise cause from error
+            raise
+        finally:
+            self._attempts.discard(attempt)
+
+    def abort_late_attempts(self) -> None:
+        for attempt in self._attempts.copy():
+            attempt.abort_if_late()
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        for attempt in self._attempts.copy():
+            attempt.abort(faults.cancelled())

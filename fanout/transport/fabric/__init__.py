@@ -1,0 +1,1 @@
+"""The transport through fabric and paramiko, with all that works around their faults."""

@@ -1,0 +1,1 @@
+"""The transport through the system ssh."""
