@@ -41,7 +41,7 @@ class ProcessPipe:
         self._unread = b""
         self._ended = False
         self._closing = threading.Lock()
-        self._tail = Tail(self._stderr.read)
+        self.stderr_tail = Tail(self._stderr.read)
 
     def wait_for_output(self) -> bool:
         """False if the process ended without any. The output stays there for `read`."""
@@ -78,7 +78,7 @@ class ProcessPipe:
         return status if status >= 0 else 255
 
     def last_words(self) -> str:
-        return self._tail.text(ended=self._ended)
+        return self.stderr_tail.text(ended=self._ended)
 
     def _reap(self) -> None:
         try:
@@ -86,7 +86,7 @@ class ProcessPipe:
         except subprocess.TimeoutExpired:
             self._signal(signal.SIGKILL)
             self._process.wait()
-        self._tail.text(ended=True)
+        self.stderr_tail.text(ended=True)
         self._stderr.close()
 
     def _signal(self, number: int) -> None:

@@ -21,6 +21,9 @@ class Tail:
             self._thread.join(END_WAIT)
         return self._kept.decode(errors="replace").replace("\r\n", "\n").strip()
 
+    def clear(self) -> None:
+        self._kept = b""
+
     def _drain(self, read: Callable[[], bytes]) -> None:
         while data := read():
             self._kept = (self._kept + data)[-KEPT_BYTES:]

@@ -26,8 +26,6 @@ _TOO_MANY = "Too many authentication failures"
 def diagnose(stderr: str, settings: Settings, dialogue: Dialogue, *, kept_waiting: bool) -> Fault:
     if fault := _host_key_fault(stderr) or _login_fault(stderr, settings, dialogue):
         return fault
-    if match := re.search(r"open failed: (?:connect failed: )?(.*)", stderr):
-        return faults.unreachable(match[1], through_bastion=True)
     if re.search(r"(Connection|Operation|port \d+) timed out", stderr):
         return faults.timed_out(settings.connect_timeout)
     lines = [line for line in stderr.splitlines() if not _CHATTER.match(line)]

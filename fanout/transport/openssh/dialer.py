@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
-import shlex
 from collections.abc import Sequence
 
 from fanout.transport import faults
 from fanout.transport.askpass import Askpass
 from fanout.transport.base import Pipe
 from fanout.transport.batch import Batch
-from fanout.transport.faults import Fault
 from fanout.transport.openssh.diagnosis import diagnose
+from fanout.transport.openssh.master import Master, literal
 from fanout.transport.private_folder import PrivateFolder
 from fanout.transport.process import ProcessPipe
 from fanout.transport.resolver import ssh_arguments
-from fanout.transport.settings import Settings, is_listening
+from fanout.transport.settings import Settings
 from fanout.transport.vault import MAX_REMEMBERED
 
 SSH_FAILED = 255
@@ -39,43 +37,6 @@ SERVER_ALIVE_INTERVAL = 30
 _WHILE_WE_LIVE = 'exec 3<&0; (read _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
-class Master:
-    def __init__(self, ssh: str, path: str, settings: Settings, process: ProcessPipe | None) -> None:
-        self._path = path
-        self._timeout = settings.connect_timeout
-        self._process = process
-        self._closed = False
-        # In proxy mode the client hears why a connection failed, and never dials by itself instead.
-        self._client = [ssh, "-F", os.devnull, "-S", _literal(path), "-O", "proxy"]
-
-    def proxy_command(self, settings: Settings) -> str:
-        address = f"[{settings.hostname}]:{settings.port}"
-        return _literal(shlex.join([*self._client, "-W", address, "jump-host"]))
-
-    def is_open(self) -> bool:
-        return not self._closed and is_listening(self._path)
-
-    def answers(self, batch: Batch) -> bool:
-        try:
-            with batch.attempt() as attempt:
-                attempt.allow(self._timeout, faults.timed_out(self._timeout))
-                # No server has this subsystem: the refusal is a round trip that runs nothing.
-                probe = ProcessPipe([*self._client, "-T", "-s", "jump-host", "fanout-ping"], terminate=True)
-                attempt.on_abort(probe.close)
-                probe.read()
-                probe.close()
-        except Fault:
-            return False
-        return self.is_open()
-
-    def close(self) -> None:
-        self._closed = True
-        if self._process:
-            self._process.close()
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
-
-
 class OpensshDialer:
     def __init__(self, ssh: str, folder: PrivateFolder, askpass: Askpass) -> None:
         self._ssh = ssh
@@ -90,18 +51,18 @@ class OpensshDialer:
         if users_own := settings.live_master:
             return Master(self._ssh, users_own, settings, None)
         path = str(self._folder.path() / f"jump{next(self._masters)}")
-        options = ["-N", "-S", _literal(path), "-oControlMaster=yes"]
+        options = ["-N", "-S", literal(path), "-oControlMaster=yes"]
         # ssh runs the local command once it has logged in and listens on the socket.
         options += ["-oPermitLocalCommand=yes", "-oLocalCommand=echo ready"]
         if settings.options.identity_files:
             options += [f"-i{file}" for file in settings.identity_files if os.path.exists(file)]
         argv = ["/bin/sh", "-c", _WHILE_WE_LIVE, "sh", *self._argv(settings, via, options)]
-        return Master(self._ssh, path, settings, self._log_in(argv, settings, batch))
+        return Master(self._ssh, path, settings, self._log_in(argv, settings, via, batch))
 
     def open_command(self, settings: Settings, via: Master | None, command: str, batch: Batch) -> Pipe:
-        master = _literal(settings.live_master or "none")
+        master = literal(settings.live_master or "none")
         options = ["-S", master, "-oControlMaster=no", "-oPermitLocalCommand=no"]
-        return self._log_in([*self._argv(settings, via, options), command], settings, batch)
+        return self._log_in([*self._argv(settings, via, options), command], settings, via, batch)
 
     def _argv(self, settings: Settings, via: Master | None, first: Sequence[str]) -> list[str]:
         options = [*_PLAIN_PIPE, f"ConnectTimeout={math.ceil(settings.connect_timeout)}"]
@@ -120,7 +81,9 @@ class OpensshDialer:
         flags = [f"-o{option}" for option in options]
         return [self._ssh, "-T", *first, *flags, *ssh_arguments(settings.target, settings.options)]
 
-    def _log_in(self, argv: Sequence[str], settings: Settings, batch: Batch) -> ProcessPipe:
+    def _log_in(
+        self, argv: Sequence[str], settings: Settings, via: Master | None, batch: Batch
+    ) -> ProcessPipe:
         with batch.attempt() as attempt, self._askpass.dialogue(settings, batch, attempt) as (dialogue, env):
             limit = settings.connect_timeout + settings.login_timeout
             attempt.allow(limit, faults.login_stalled(limit))
@@ -131,10 +94,9 @@ class OpensshDialer:
                     raise attempt.fault
                 # Any other status is the command's own: the login worked, and the pipe has its last words.
                 if pipe.finish() == SSH_FAILED or settings.target.is_bastion:
-                    raise diagnose(pipe.last_words(), settings, dialogue, kept_waiting=attempt.kept_waiting)
+                    stderr = pipe.last_words()
+                    if via and "Stdio forwarding request failed" in stderr:
+                        raise faults.unreachable(via.why_unreachable(settings, attempt), through_bastion=True)
+                    raise diagnose(stderr, settings, dialogue, kept_waiting=attempt.kept_waiting)
             dialogue.succeeded()
             return pipe
-
-
-def _literal(text: str) -> str:
-    return text.replace("%", "%%")
