@@ -5,6 +5,8 @@ computes. So the check fails unless all workers share the same servers. Needs pa
 """
 
 import argparse
+import faulthandler
+import os
 import sys
 import time
 
@@ -76,7 +78,8 @@ def expect(read_rows, expected, timeout):
     deadline = time.monotonic() + timeout
     while wrong := np.count_nonzero(~(np.abs(read_rows() - expected) < TOLERANCE)):
         if time.monotonic() >= deadline:
-            sys.exit(f"{me()}: WRONG: {wrong} of {len(expected)} rows differ from single-process training")
+            print(f"{me()}: WRONG: {wrong} of {len(expected)} rows are off", file=sys.stderr, flush=True)
+            os._exit(1)  # Paddle's running threads would turn an ordinary exit into a crash.
         time.sleep(0.005)
 
 
@@ -135,7 +138,7 @@ def main():
     trainers = {"async": train_async, "geo": train_geo, "sync": train_sync}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mode", choices=trainers, default="async")
-    parser.add_argument("--timeout", type=float, default=120, help="seconds to wait for the other workers")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds to wait for an update")
     args = parser.parse_args()
 
     paddle.enable_static()
@@ -146,6 +149,8 @@ def main():
         fleet.run_server()  # Serves until the launcher stops it.
         return
 
+    # Paddle's barriers have no deadline, and never open if a worker is on other servers.
+    faulthandler.dump_traceback_later(2 * args.timeout, exit=True)
     model.executor.run(paddle.static.default_startup_program())
     fleet.init_worker()
     own_ids = ALL_IDS[fleet.worker_index() :: fleet.worker_num()]
