@@ -102,9 +102,8 @@ def train_geo(model, own_ids, timeout):
     return "the local table received every worker's updates"
 
 
-def start_sync_communicator(program):
-    """Paddle 2.6 starts none in sync mode, and send_barrier, which calls it, then crashes."""
-    runtime = fleet.fleet._runtime_handle
+def create_communicator(runtime, dense_tables):
+    """Paddle 2.6 makes none in sync mode, and its barriers crash without one."""
     config = runtime.context["trainer"]
     settings = {
         "pserver_endpoints": fleet.server_endpoints(),
@@ -113,24 +112,30 @@ def start_sync_communicator(program):
         "need_global_step": 0,
         "barrier_table_id": runtime.ps_desc_builder.barrier_table_id,
     }
+    description = runtime.ps_desc_builder.build_worker_desc()
     communicator = Communicator(config.mode, settings, config.get_communicator_flags())
-    tables = runtime.ps_desc_builder.build_worker_desc()
-    received = get_the_one_recv_context(runtime.context)
-    communicator.init_with_ctx(runtime._send_ctx, received, tables, runtime.string_hosts)
-    for op in program.global_block().ops:
-        if op.type == "send":
-            op._set_attr("is_sparse", 1)  # Otherwise gradients go round the communicator.
-    communicator.start()
-    return communicator
+    communicator.init_with_ctx(runtime._send_ctx, dense_tables, description, runtime.string_hosts)
 
 
 def train_sync(model, own_ids, timeout):
-    communicator = start_sync_communicator(model.loss.block.program)
+    runtime, rank, workers = fleet.fleet._runtime_handle, fleet.worker_index(), fleet.worker_num()
+    dense_tables = get_the_one_recv_context(runtime.context)
+    # The servers' barrier deadlocks if one worker enters it again before another has left. A started
+    # communicator does just that, so it stays idle, and workers report here that they have left.
+    create_communicator(runtime, dense_tables)
+    host, port = fleet.worker_endpoints()[0].split(":")
+    store = paddle.base.core.TCPStore(host, int(port), rank == 0, workers)
+
     for step in range(1, STEPS + 1):
+        store.set(f"{rank} is ready for {step}", "yes")
         model.step(own_ids)
-        # No waiting here: a step must return with this very step of all workers, averaged.
-        expect(model.local_table, single_process(step, LEARNING_RATE / fleet.worker_num()), timeout=0)
-    communicator.stop()
+        for _ in range(3):  # A flush gives the sending thread only 0.1 s to start.
+            runtime._worker.client_flush()
+        for other in range(workers):
+            store.wait(f"{other} is ready for {step}")
+        runtime._worker.barrier(0)  # When the last worker arrives, the servers apply the average.
+        runtime._pull_all_dense(runtime.scopes, runtime._send_ctx, dense_tables)
+        expect(model.local_table, single_process(step, LEARNING_RATE / workers), timeout=0)
     return f"all workers were in lock step for {STEPS} steps"
 
 
