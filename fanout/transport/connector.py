@@ -91,7 +91,7 @@ class Connector:
                     return
                 batch.began = time.monotonic()  # What a jump host said before the answer no longer holds.
         except Exception as error:
-            results.fail_the_rest(_unexpected(error))
+            results.fail_the_rest(faults.unexpected(error))
 
     def _round(
         self, hosts: Sequence[Host], waiting: list[int], command: str, batch: Batch, results: _Results
@@ -122,7 +122,7 @@ class Connector:
         except Fault as fault:
             return fault
         except Exception as error:
-            return _unexpected(error)
+            return faults.unexpected(error)
 
     def _open(self, host: Host, command: str, batch: Batch) -> Pipe:
         options = self._options
@@ -193,11 +193,6 @@ def _start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, name="connect", daemon=True)
     thread.start()
     return thread
-
-
-def _unexpected(error: Exception) -> Fault:
-    hint = "see whether plain ssh works; if it does, try --ssh openssh"
-    return Fault("connecting failed on this machine", f"{type(error).__name__}: {error}", hint)
 
 
 def _raise_descriptor_limit(nodes: int) -> None:

@@ -32,6 +32,13 @@ class Dialogue:
         self._notes: dict[str, str] = {}
 
     def answer(self, prompt: str, kind: str) -> str | None:
+        try:
+            return self._answer(prompt, kind)
+        except Exception as error:
+            self._attempt.abort(faults.unexpected(error))
+            return None
+
+    def _answer(self, prompt: str, kind: str) -> str | None:
         if kind == "none":  # A notice, such as to touch a security key.
             return None
         if match := _HOST_KEY.match(prompt):

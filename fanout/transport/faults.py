@@ -72,6 +72,11 @@ def cancelled() -> Fault:
     return Fault("connecting was cancelled", hint="run the command again")
 
 
+def unexpected(error: Exception) -> Fault:
+    hint = "see whether plain ssh works; if it does, try --ssh openssh"
+    return Fault("connecting failed on this machine", f"{type(error).__name__}: {error}", hint)
+
+
 def unreachable(said: str, *, through_bastion: bool = False) -> Fault:
     """`said` is the system's text for the error, from here, from ssh or from a jump host."""
     text = said.lower()
@@ -131,6 +136,11 @@ def login_failed(user: str, tried: Sequence[str], said: str = "") -> Fault:
     attempts = "tried " + ", ".join(dict.fromkeys(tried)) if tried else "found no key to try"
     hint = "check the user (--user) and the key (-i, ssh-add), or install your key with ssh-copy-id"
     return Fault(f"login as {user} failed: {attempts}", said, hint, needs_login=True)
+
+
+def turned_away(user: str, said: str) -> Fault:
+    hint = "the node does not admit this account now; under a scheduler, get an allocation on it first"
+    return Fault(f"login as {user} was turned away", said, hint, needs_login=True)
 
 
 def permission_denied(methods: Sequence[str]) -> str:

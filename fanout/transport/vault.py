@@ -152,8 +152,7 @@ class Guesses:
 
     def _unproven(self) -> str | None:
         realm = self._realm
-        untested, realm.untested = realm.untested, None
-        borrowed = self._remember([untested, *(s for s in self._family if s not in realm.refused)])
+        borrowed = self._remember([realm.untested, *(s for s in self._family if s not in realm.refused)])
         if borrowed is not None:
             return borrowed
         if realm.gave_up_at > self._batch.began or not self._prompts:

@@ -116,6 +116,8 @@ class Authentication:
             if identity.blob in self._offered or not self._allows("publickey"):
                 continue
             self._offered.add(identity.blob)
+            if not identity.is_among(self._settings.listed("pubkeyacceptedalgorithms")):
+                continue
             self._tried.append(identity.description)
             if self._send(lambda key=identity: self._transport.auth_publickey(self._user, key)):  # type: ignore[misc]
                 self._good_keys.add(identity.blob)
@@ -206,6 +208,8 @@ class Authentication:
     def _failure(self, wanted: list[str]) -> Fault:
         packets = self._packets
         hung_up = not self._transport.is_active() and not self._out_of_answers
+        if hung_up and packets.notice and not packets.goodbye:
+            return faults.turned_away(self._user, packets.notice)
         if hung_up and "Too many" not in packets.goodbye and self._attempt.kept_waiting:
             return Dropped(packets.goodbye)
         if hung_up and not packets.goodbye and not self._gave_secret:

@@ -96,8 +96,6 @@ class FabricDialer:
         self._can_defer = can_defer
         self._known_hosts = KnownHosts()
         self._identities = Identities()
-        # Empty: fabric misreads ssh configs, and a stray fabric.yaml is none of our business.
-        self._config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
     def needs_route(self, settings: Settings) -> bool:
         if not settings.target.is_bastion:
@@ -185,7 +183,8 @@ class FabricDialer:
             settings.hostname,
             user=settings.user,
             port=settings.port,
-            config=self._config,
+            # Empty, since fabric misreads ssh configs. Not shared, since a Connection writes to it.
+            config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True),
             connect_kwargs={
                 "sock": stream,
                 "compress": settings.enabled("compression"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,10 @@ class Identity(paramiko.PKey):
 
     def get_name(self) -> str:
         return kind_of(self.blob)
+
+    def is_among(self, algorithms: list[str] | None) -> bool:
+        kinds = [re.sub(r"^rsa-sha2-\d+", "ssh-rsa", algorithm) for algorithm in algorithms or ()]
+        return not kinds or self.get_name() in kinds
 
     def asbytes(self) -> bytes:
         return self.blob

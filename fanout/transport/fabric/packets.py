@@ -52,6 +52,8 @@ class Packets(Packetizer):
     def __init__(self, socket: Any) -> None:
         super().__init__(socket)
         self.goodbye = ""
+        self.notice = ""
+        """What the server has told the user since it last refused a login."""
         self.login_methods: list[str] | None = None
         self._exchanging_keys = False
         self._held: collections.deque[tuple[int, Message]] = collections.deque()
@@ -109,6 +111,9 @@ class Packets(Packetizer):
             self._exchanging_keys = False
         elif kind == common.MSG_USERAUTH_FAILURE:
             self.login_methods = message.get_list()
+            self.notice = ""
+        elif kind == common.MSG_USERAUTH_BANNER:
+            self.notice = message.get_binary().decode(errors="replace").strip()
         elif kind == common.MSG_DISCONNECT:
             message.get_int()
             self.goodbye = message.get_binary().decode(errors="replace")

@@ -38,7 +38,10 @@ def diagnose(stderr: str, settings: Settings, dialogue: Dialogue, *, kept_waitin
             return faults.proxy_failed(said)
         if dialogue.gave_secret and not kept_waiting:
             dialogue.denied()
-            return faults.login_failed(settings.user, dialogue.tried(), "it closed the connection")
+            return faults.login_failed(settings.user, dialogue.tried(), said or "it closed the connection")
+        # A server that has told the user something (PAM does) is past the point where MaxStartups drops.
+        if said and not kept_waiting and not re.search("exchange_identification|banner exchange", stderr):
+            return faults.turned_away(settings.user, said)
         return Dropped(said)
     if match := re.search(r"ssh: (?:Could not resolve hostname|connect to host) .*: (.*)", said):
         return faults.unreachable(match[1])
