@@ -11,7 +11,6 @@ from typing import NamedTuple
 import psutil
 
 # Linux no longer enforces this limit, but still hands it down to every descendant.
-RLIMIT_LOCKS = 10
 
 
 class Process(NamedTuple):
@@ -33,8 +32,8 @@ class Mark:
 
     def put_on(self, pid=0):
         """Mark a process (by default the calling one) and all that it starts from now on."""
-        _, hard = resource.prlimit(pid, RLIMIT_LOCKS)
-        resource.prlimit(pid, RLIMIT_LOCKS, (self._value, hard))
+        _, hard = resource.prlimit(pid, resource.RLIMIT_RSS)
+        resource.prlimit(pid, resource.RLIMIT_RSS, (self._value, hard))
 
     def processes(self):
         found = []
@@ -53,4 +52,4 @@ class Mark:
                     os.kill(pid, signal.SIGKILL)
 
     def _is_on(self, pid):
-        return resource.prlimit(pid, RLIMIT_LOCKS)[0] == self._value
+        return resource.prlimit(pid, resource.RLIMIT_RSS)[0] == self._value
