@@ -1,0 +1,1 @@
+"""What is sent to the nodes. Standard library only, Python 3.8, and nothing else of fanout."""

@@ -1,0 +1,99 @@
+"""The point of no return: make the attempt's folder and leave a supervisor running in it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from fanout.agent import kernel
+from fanout.agent.folders import AttemptFolder
+from fanout.agent.frames import PROTOCOL, Message
+from fanout.agent.journal import EventWriter
+from fanout.agent.leftovers import MARK_VARIABLE
+from fanout.agent.processes import boot_id
+from fanout.agent.ranks import TAIL_BYTES
+from fanout.agent.refusal import Refusal
+from fanout.agent.supervisor import Supervisor
+
+# JSON may spell one byte of a rank's last words with six.
+_EVENT_BYTES_PER_RANK = 6 * sum(TAIL_BYTES.values()) + 2048
+_EVENT_BYTES_PER_NODE = 16384
+
+
+def start_supervisor(
+    folder: AttemptFolder, order: Message, files: dict[str, str], environment: dict[str, str], keep: list[int]
+) -> None:
+    """Does nothing if the folder exists. `keep` has the descriptors that the supervisor must hold."""
+    # Built aside and renamed, so that whoever finds the folder finds it locked and listening.
+    draft = AttemptFolder(folder.root, f".{folder.name}.{os.urandom(4).hex()}")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(draft.remove)
+        try:
+            os.mkdir(draft.path, 0o700)
+            lock = draft.lock()
+            cleanup.callback(os.close, lock)
+            listener = cleanup.enter_context(draft.listen())
+            reserved = _EVENT_BYTES_PER_NODE + _EVENT_BYTES_PER_RANK * len(order["ranks"])
+            events = EventWriter(draft.events, reserved)
+            cleanup.callback(os.close, events.descriptor)
+            description = {**order["description"], "protocol": PROTOCOL, "boot": boot_id()}
+            _write(draft.description, json.dumps(description))
+            for name, text in files.items():
+                _write(os.path.join(draft.path, name), text)
+            os.rename(draft.path, folder.path)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return
+            raise Refusal(
+                f"cannot write the job's state in {folder.root}",
+                str(error.strerror),
+                "make room there, or set FANOUT_NODE_DIR on the node",
+            ) from None
+
+        environment = {name: value for name, value in environment.items() if name not in order["unset"]}
+        environment.update({**order["env"], MARK_VARIABLE: folder.name})
+        child = os.fork()
+        if child == 0:
+            supervisor = Supervisor(folder, order, environment, listener, events)
+            _run_detached(supervisor, folder, {lock, listener.fileno(), events.descriptor, *keep})
+        os.waitpid(child, 0)
+
+
+def forbid_commit(folder: AttemptFolder) -> None:
+    """A commit may still be on its way from a controller that has died. It must find the name taken."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder.path, 0o700)
+    _write(os.path.join(folder.path, "never-started"), "")
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
+
+
+def _run_detached(supervisor: Supervisor, folder: AttemptFolder, keep: set[int]) -> NoReturn:
+    try:
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        # sshd keeps the session open for as long as anything holds its pipes.
+        os.dup2(os.open(os.path.join(folder.path, "supervisor.log"), os.O_WRONLY | os.O_CREAT, 0o600), 2)
+        for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2} - keep:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        os.dup2(0, 1)
+        os.chdir("/")
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+        # `pkill python` is meant for the ranks.
+        kernel.set_process_name("fanout-super")
+        supervisor.run()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)

@@ -1,0 +1,100 @@
+"""What the planner needs to know about a node, gathered in one request."""
+
+from __future__ import annotations
+
+import os
+
+from fanout.agent.environment import run_setup, session_environment
+from fanout.agent.folders import find_root
+from fanout.agent.frames import Message
+from fanout.agent.interfaces import find_interfaces
+from fanout.agent.places import directory_identity
+from fanout.agent.processes import boot_id, read_text
+from fanout.agent.refusal import Refusal
+
+
+def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
+    """The facts, and the whole environment, which stays on the node."""
+    root, complaints = find_root()
+    workdir = os.path.abspath(os.path.expanduser(request["workdir"]))
+    has_workdir = os.path.isdir(workdir) and os.access(workdir, os.X_OK)
+    if request["setup"]:
+        environment = run_setup(request["setup"], request["env"], workdir if has_workdir else None, head)
+    else:
+        environment = {**session_environment(), **request["env"]}
+    search_path = environment.get("PATH", os.defpath)
+
+    pythons = (find_program(name, search_path, workdir) for name in request["pythons"])
+    python = next(filter(None, pythons), None)
+    program = request["program"]
+    if request["is_script"]:
+        has_program = os.path.exists(os.path.join(workdir, program))
+    else:
+        search_path = f"{os.path.dirname(python)}:{search_path}" if python else search_path
+        has_program = bool(find_program(program, search_path, workdir))
+
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    ssh_address, ssh_port = connection[2:] if len(connection) == 4 else ("", "22")
+    facts = {
+        "network_stack": f"{boot_id()} {_link('/proc/self/ns/net')}",
+        "state_root": root,
+        "warnings": [f"{complaint}, so fanout keeps its state in {root}" for complaint in complaints],
+        "cpus": sorted(os.sched_getaffinity(0)),
+        "cores": _count_cores(),
+        "interfaces": find_interfaces() if request["wants_interfaces"] else [],
+        "ssh_address": ssh_address,
+        "ssh_port": int(ssh_port),
+        "python": python,
+        "workdir": workdir,
+        "workdir_identity": directory_identity(workdir) if has_workdir else None,
+        "has_program": has_program,
+        "env": {name: environment[name] for name in request["report"] if name in environment},
+        **_gpu_facts(request, environment, head),
+    }
+    return facts, environment
+
+
+def find_program(name: str, search_path: str, workdir: str) -> str | None:
+    """Links are not followed: a virtual environment is known by the path of its python."""
+    folders = [""] if "/" in name else search_path.split(":")
+    for folder in folders:
+        path = os.path.join(workdir, folder, os.path.expanduser(name))
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return os.path.abspath(path)
+    return None
+
+
+def _link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return os.urandom(8).hex()
+
+
+def _count_cores() -> int:
+    """Physical cores that we may use. Two math threads on one core only slow each other down."""
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({read_text(topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    quota = read_text("/sys/fs/cgroup/cpu.max").split() or [
+        read_text(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
+    ]
+    if all(part.isdigit() for part in quota):
+        return max(min(cores, int(quota[0]) // int(quota[1])), 1)
+    return cores
+
+
+def _gpu_facts(request: Message, environment: dict[str, str], head: int) -> Message:
+    # WSL keeps the tool outside the PATH of an SSH session.
+    search_path = f"{environment.get('PATH', os.defpath)}:/usr/lib/wsl/lib"
+    tool = find_program("nvidia-smi", search_path, "/") if request["wants_gpus"] else None
+    if tool is None:
+        return {"gpus": None, "gpu_failure": ""}
+    from fanout.agent.gpus import find_gpus
+
+    with_mig = request["wants_mig"] or "MIG-" in environment.get("CUDA_VISIBLE_DEVICES", "")
+    try:
+        return {"gpus": find_gpus(tool, environment, head, with_mig), "gpu_failure": ""}
+    except Refusal as refusal:
+        return {"gpus": None, "gpu_failure": refusal.said or refusal.what}
+    except OSError as error:
+        return {"gpus": None, "gpu_failure": f"cannot run {tool}: {error.strerror}"}

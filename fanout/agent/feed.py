@@ -1,0 +1,165 @@
+"""Sends one attempt's journal to the head, from wherever the head's copy ends.
+
+It reads files, so it works the same while the supervisor lives and long after it has gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from fanout.agent import leftovers
+from fanout.agent.channel import Channel
+from fanout.agent.commit import forbid_commit
+from fanout.agent.folders import AttemptFolder
+from fanout.agent.frames import Message, encode_message
+from fanout.agent.journal import EventReader, segment_path, segment_starts
+from fanout.agent.loop import Loop
+from fanout.agent.processes import boot_id, read_text
+from fanout.agent.refusal import Refusal
+
+# The most output that an event can queue behind, and half of SSH's own window.
+WINDOW_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
+
+
+class Feed:
+    def __init__(self, loop: Loop, channel: Channel, folder: AttemptFolder, request: Message) -> None:
+        self._loop = loop
+        self._channel = channel
+        self._folder = folder
+        self._attempt: int = request["attempt"]
+        self._events_to_skip: int = request["events"]
+        self._offset: int = request["offset"]
+        self._unacknowledged = 0
+        self._segment: tuple[int, int] | None = None
+        self._history: list[Message] = []
+        self._drained = False
+
+        self._description = folder.describe()
+        if self._description is None:
+            forbid_commit(folder)
+            self._description = folder.describe()
+        self._events = EventReader(folder.events) if self._description else None
+        self._supervisor = folder.connect()
+
+    def start(self) -> None:
+        if self._supervisor:
+            self._loop.watch(self._supervisor.fileno(), self._hear_supervisor)
+            self._send_events()
+        else:
+            self._report_end()
+        self._send_output()
+
+    def tell_supervisor(self, command: Message) -> None:
+        if self._supervisor:
+            # If it has just gone, reading will say so.
+            with contextlib.suppress(OSError):
+                self._supervisor.sendall(encode_message(command))
+
+    def acknowledge(self, count: int) -> None:
+        self._unacknowledged -= count
+        self._send_output()
+
+    def close(self) -> None:
+        self._drop_supervisor()
+        self._close_segment()
+        if self._events:
+            self._events.close()
+
+    def _push(self, kind: str, blob: bytes = b"", **fields: object) -> None:
+        self._channel.send({"push": kind, "attempt": self._attempt, **fields}, blob)
+
+    def _hear_supervisor(self) -> None:
+        try:
+            is_alive = bool(self._supervisor and self._supervisor.recv(65536))
+        except ConnectionError:
+            is_alive = False
+        if is_alive:
+            self._send_events()
+        else:
+            self._drop_supervisor()
+            self._report_end()
+        self._send_output()
+
+    def _drop_supervisor(self) -> None:
+        if self._supervisor:
+            self._loop.forget(self._supervisor.fileno())
+            self._supervisor.close()
+            self._supervisor = None
+
+    def _send_events(self) -> None:
+        first = max(len(self._history), self._events_to_skip)
+        self._history += self._events.read_new() if self._events else []
+        if self._history[first:]:
+            self._push("events", first=first, events=self._history[first:])
+
+    def _report_end(self) -> None:
+        """Check for ourselves that nothing is left, whatever the supervisor said or failed to say."""
+        self._send_events()
+        last = {event["kind"]: event for event in self._history}
+        rebooted = self._description is not None and self._description["boot"] != boot_id()
+        survivors = []
+        if not rebooted:
+            supervisor = last.get("supervising", {"started": 0, "tagged": True})
+            ranks = [event for event in self._history if event["kind"] == "started"]
+            sessions = {} if supervisor["tagged"] else {rank["pid"]: rank["started"] for rank in ranks}
+            # The supervisor has already waited for those that it could not kill.
+            patience = 1.0 if "finished" in last else leftovers.KILL_PATIENCE
+            survivors = leftovers.sweep(self._folder.name, supervisor["started"], sessions, patience)
+        if self._description and self._description["side_folder_of"]:
+            from fanout.agent.workspace import Workspace
+
+            # The project's next launch tries again.
+            with contextlib.suppress(Refusal):
+                Workspace(self._description["side_folder_of"]).settle()
+        if "finished" in last:
+            how = "finished"
+        elif self._description is None:
+            how = "missing"
+        else:
+            how = "rebooted" if rebooted else "killed"
+        said = read_text(os.path.join(self._folder.path, "supervisor.log"))[-2000:]
+        self._push("over", how=how, survivors=survivors, said=said)
+
+    def _send_output(self) -> None:
+        while self._unacknowledged < WINDOW_BYTES and not self._drained:
+            data = self._read_segment() or self._read_later_segment()
+            if data and self._segment:
+                self._push("output", data, segment=self._segment[0], offset=self._offset)
+                self._offset += len(data)
+                self._unacknowledged += len(data)
+            elif self._supervisor:
+                return
+            else:
+                self._drained = True
+                self._push("drained")
+
+    def _read_segment(self) -> bytes:
+        if self._segment is None:
+            return b""
+        start, descriptor = self._segment
+        return os.pread(descriptor, _PIECE_BYTES, self._offset - start)
+
+    def _read_later_segment(self) -> bytes:
+        starts = segment_starts(self._folder.path)
+        if self._segment:
+            starts = [start for start in starts if start > self._segment[0]]
+        else:
+            holding_offset = max((start for start in starts if start <= self._offset), default=0)
+            starts = [start for start in starts if start >= holding_offset]
+        for start in starts:
+            # A segment is complete once a later one exists, but may have grown since we read it.
+            if data := self._read_segment():
+                return data
+            with contextlib.suppress(FileNotFoundError):
+                descriptor = os.open(segment_path(self._folder.path, start), os.O_RDONLY)
+                self._close_segment()
+                self._segment = (start, descriptor)
+                self._offset = max(self._offset, start)
+        return self._read_segment()
+
+    def _close_segment(self) -> None:
+        if self._segment:
+            os.close(self._segment[1])
+            self._segment = None

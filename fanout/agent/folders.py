@@ -1,0 +1,146 @@
+"""Where a node keeps an attempt's state, and every file name in it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import socket
+import stat
+from typing import Iterator
+
+from fanout.agent.frames import Message
+from fanout.agent.refusal import Refusal
+
+TABLES_FILE = "tables.json"
+PADDLE_TABLES_FILE = "paddle-tables.json"
+TOPOLOGY_FILE = "cluster-topology.json"
+MAPPING_FILE = "rank-mapping.json"
+
+# A job may write here too, through {job_dir}. What it wrote is not ours to remove.
+_OWN_FILES = re.compile(
+    r"events|attempt\.json|never-started|supervisor\.(sock|log)|output-\d+|error-\d+\.json|"
+    + "|".join(map(re.escape, (TABLES_FILE, PADDLE_TABLES_FILE, TOPOLOGY_FILE, MAPPING_FILE)))
+)
+
+
+def attempt_name(job: str, node: int, attempt: int) -> str:
+    """Holds the node's number, since several nodes may share one file system."""
+    return f"{job}.{node}.{attempt}"
+
+
+def _why_not_private(path: str) -> str:
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            return "is a link" if stat.S_ISLNK(status.st_mode) else "is not a folder"
+        if status.st_uid != os.getuid():
+            return "belongs to another user"
+        if status.st_mode & 0o077:
+            os.chmod(path, 0o700)
+    except OSError as error:
+        return f"cannot be made ({error.strerror})"
+    return ""
+
+
+def root_candidates() -> list[str]:
+    """Local disk first: homes are often shared and slow, and /tmp is often memory."""
+    usual = [f"{parent}/fanout-{os.getuid()}" for parent in ("/var/tmp", "/tmp", "/dev/shm")]
+    chosen = os.environ.get("FANOUT_NODE_DIR")
+    return [os.path.abspath(chosen)] if chosen else usual
+
+
+def find_root() -> tuple[str, list[str]]:
+    """The first state folder that is ours alone, and why those before it were passed over."""
+    complaints: list[str] = []
+    for path in root_candidates():
+        why = _why_not_private(path)
+        if not why:
+            return path, complaints
+        complaints.append(f"{path} {why}")
+    raise Refusal(
+        "there is no private folder for fanout's state",
+        "\n".join(complaints),
+        "set FANOUT_NODE_DIR on the node to a folder of yours on a local disk",
+    )
+
+
+def check_root(path: str) -> None:
+    why = _why_not_private(path)
+    if why:
+        raise Refusal(f"fanout's state folder {path} {why}", hint="put it back, or have it removed")
+
+
+class AttemptFolder:
+    def __init__(self, root: str, name: str) -> None:
+        self.root = root
+        self.name = name
+        self.path = os.path.join(root, name)
+        self.events = os.path.join(self.path, "events")
+        self.description = os.path.join(self.path, "attempt.json")
+
+    def describe(self) -> Message | None:
+        """None where no supervisor was ever started."""
+        try:
+            with open(self.description, encoding="ascii") as file:
+                description: Message = json.load(file)
+        except (OSError, ValueError):
+            return None
+        return description
+
+    def lock(self) -> int:
+        """Held for as long as the supervisor lives. It also keeps systemd-tmpfiles out."""
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return descriptor
+
+    def is_supervised(self) -> bool:
+        try:
+            with self._opened() as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def listen(self) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        with self._opened() as descriptor:
+            listener.bind(_socket_path(descriptor))
+        listener.listen(16)
+        return listener
+
+    def connect(self) -> socket.socket | None:
+        """None once the supervisor has gone."""
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            with self._opened() as descriptor:
+                connection.connect(_socket_path(descriptor))
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            return None
+        return connection
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            for name in filter(_OWN_FILES.fullmatch, os.listdir(self.path)):
+                os.unlink(os.path.join(self.path, name))
+            os.rmdir(self.path)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _socket_path(folder_descriptor: int) -> str:
+    # Socket paths end at 107 bytes; this one is short wherever the folder is.
+    return f"/proc/self/fd/{folder_descriptor}/supervisor.sock"

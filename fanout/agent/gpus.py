@@ -1,0 +1,73 @@
+"""A node's GPUs, as nvidia-smi numbers them."""
+
+from __future__ import annotations
+
+import re
+
+from fanout.agent.frames import Message
+from fanout.agent.processes import read_text
+from fanout.agent.programs import run_program
+from fanout.agent.refusal import Refusal
+
+# Without persistence mode the first call wakes every GPU, at several seconds each.
+_TIMEOUT = 60.0
+
+
+def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool) -> list[Message]:
+    def ask(*arguments: str) -> str:
+        outcome = run_program([tool, *arguments], environment, _TIMEOUT, head)
+        if outcome.code is None:
+            raise Refusal(f"nvidia-smi gave no answer in {_TIMEOUT:.0f} s")
+        if outcome.code:
+            raise Refusal("nvidia-smi failed", (outcome.stdout + outcome.stderr).strip())
+        return outcome.stdout
+
+    as_csv = "--format=csv,noheader,nounits"
+    gpus = parse_gpus(ask("--query-gpu=index,uuid,pci.bus_id,memory.used,name", as_csv))
+    try:
+        users = parse_users(ask("--query-compute-apps=gpu_uuid,pid,used_memory,process_name", as_csv))
+    except Refusal:
+        users = {}  # Some containers and virtual GPUs cannot list processes; memory use still tells.
+    slices = parse_mig(ask("-L")) if with_mig else {}
+    for gpu in gpus:
+        gpu["users"] = users.get(gpu["uuid"], [])
+        gpu["mig"] = slices.get(gpu["uuid"], [])
+        gpu["cpus"] = read_text(f"/sys/bus/pci/devices/{gpu.pop('bus')}/local_cpulist")
+    return gpus
+
+
+def _rows(text: str, columns: int) -> list[list[str]]:
+    """The free-text column comes last, since nvidia-smi does not quote commas."""
+    rows = ([cell.strip() for cell in line.split(",", columns - 1)] for line in text.splitlines())
+    return [row for row in rows if len(row) == columns]
+
+
+def _number(cell: str) -> int | None:
+    return int(cell) if cell.isdigit() else None  # "[N/A]", "[Insufficient Permissions]"
+
+
+def parse_gpus(text: str) -> list[Message]:
+    return [
+        # nvidia-smi writes the PCI domain with eight digits, sysfs with four.
+        {"index": int(index), "uuid": uuid, "bus": bus.lower()[-12:], "used_mib": _number(used), "name": name}
+        for index, uuid, bus, used, name in _rows(text, 5)
+        if index.isdigit()
+    ]
+
+
+def parse_users(text: str) -> dict[str, list[Message]]:
+    users: dict[str, list[Message]] = {}
+    for uuid, pid, used, name in _rows(text, 4):
+        users.setdefault(uuid, []).append({"pid": _number(pid), "used_mib": _number(used), "name": name})
+    return users
+
+
+def parse_mig(listing: str) -> dict[str, list[str]]:
+    slices: dict[str, list[str]] = {}
+    current: list[str] = []
+    for uuid in re.findall(r"\(UUID: ([^)]+)\)", listing):
+        if uuid.startswith("MIG-"):
+            current.append(uuid)
+        else:
+            current = slices[uuid] = []
+    return slices

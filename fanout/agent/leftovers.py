@@ -1,0 +1,75 @@
+"""Finding and ending an attempt's processes when no supervisor knows them any more.
+
+Each carries two marks. One is a variable, which `env -i` and setproctitle erase. The other is a number
+in RLIMIT_LOCKS, a limit that Linux stopped enforcing in 2.4.25 but still hands to every descendant.
+Where that limit cannot be set, the ranks' recorded sessions stand in for it.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import time
+import zlib
+
+from fanout.agent.frames import Message
+from fanout.agent.processes import Process, all_processes, descendants, send_signal
+
+MARK_VARIABLE = "FANOUT_MARK"
+# A process stuck in a driver may never die, so even the wait after SIGKILL has an end.
+KILL_PATIENCE = 10.0
+
+_RLIMIT_LOCKS = 10
+
+
+def _tag(name: str) -> int:
+    text = name.encode()
+    return 1 << 62 | zlib.crc32(text) << 30 ^ zlib.crc32(text[::-1])
+
+
+def tag_this_process(name: str) -> bool:
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, (_tag(name), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _is_marked(pid: int, name: str) -> bool:
+    try:
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == _tag(name):
+            return True
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return f"{MARK_VARIABLE}={name}".encode() in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def find_leftovers(name: str, since: int, sessions: dict[int, int]) -> list[Process]:
+    """`since` is the supervisor's start time; `sessions` maps a rank's pid to its start time."""
+    table = [process for process in all_processes() if process.started >= since]
+    reused = {p.pid for p in table if sessions.get(p.pid, p.started) != p.started}
+    marked = [
+        process
+        for process in table
+        if process.pid != os.getpid()
+        and ((process.session in sessions and process.session not in reused) or _is_marked(process.pid, name))
+    ]
+    return list({*marked, *descendants((process.pid for process in marked), table)})
+
+
+def sweep(name: str, since: int, sessions: dict[int, int], patience: float = KILL_PATIENCE) -> list[Message]:
+    """Kill what is left, and describe what would not die."""
+    deadline = time.monotonic() + patience
+    while left := find_leftovers(name, since, sessions):
+        if time.monotonic() > deadline:
+            break
+        for process in left:
+            send_signal(process, signal.SIGKILL)
+        time.sleep(0.02)  # They are not our children, so nothing would tell us of their end.
+    return describe_survivors(left)
+
+
+def describe_survivors(processes: list[Process]) -> list[Message]:
+    return [{"pid": process.pid, "name": process.name} for process in sorted(processes)[:50]]

@@ -1,0 +1,95 @@
+"""Proving before launch that nodes reach each other, on the ports that the job will use.
+
+A node answers a connection with a random token and reads nothing. The token shows that the address
+led to the right machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import struct
+from functools import partial
+
+from fanout.agent.frames import Message
+from fanout.agent.loop import Loop
+
+
+def _reset(connection: socket.socket) -> None:
+    # An orderly close would leave the port in TIME_WAIT, and a rank's plain bind would fail.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+class Beacon:
+    def __init__(self, loop: Loop, port: int) -> None:
+        self.token = os.urandom(8).hex()
+        self._loop = loop
+        self._callers: set[socket.socket] = set()
+        if socket.has_dualstack_ipv6():
+            self._listener = socket.create_server(
+                ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+            )
+        else:
+            self._listener = socket.create_server(("", port), backlog=4096)
+        self._listener.setblocking(False)
+        loop.watch(self._listener.fileno(), self._answer)
+
+    def close(self) -> None:
+        for caller in list(self._callers):
+            self._hang_up(caller)
+        self._loop.forget(self._listener.fileno())
+        self._listener.close()
+
+    def _answer(self) -> None:
+        with contextlib.suppress(OSError):
+            caller = self._listener.accept()[0]
+            self._callers.add(caller)
+            self._loop.watch(caller.fileno(), partial(self._hang_up, caller))
+            caller.send(self.token.encode())
+
+    def _hang_up(self, caller: socket.socket) -> None:
+        self._callers.remove(caller)
+        self._loop.forget(caller.fileno())
+        _reset(caller)
+
+
+class Call:
+    """One connection to a peer's beacon or sshd. `failure` stays None until settled; empty is success."""
+
+    def __init__(self, loop: Loop, target: Message) -> None:
+        self.failure: str | None = None
+        self._loop = loop
+        self._token = target["token"].encode()
+        try:
+            found = socket.getaddrinfo(target["address"], target["port"], type=socket.SOCK_STREAM)
+            # Frameworks prefer IPv4 too.
+            family, _, _, _, address = min(found, key=lambda entry: entry[0])
+            self._socket = socket.socket(family)
+        except (OSError, UnicodeError) as error:
+            self.failure = getattr(error, "strerror", None) or str(error)
+            return
+        self._socket.setblocking(False)
+        code = self._socket.connect_ex(address)
+        loop.watch(self._socket.fileno(), self._hear, select.POLLIN if self._token else select.POLLOUT)
+        if code not in (0, errno.EINPROGRESS):
+            self.settle(os.strerror(code))
+
+    def settle(self, failure: str) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self._loop.forget(self._socket.fileno())
+            _reset(self._socket)
+
+    def _hear(self) -> None:
+        if not self._token:
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            self.settle(os.strerror(code) if code else "")
+            return
+        try:
+            self.settle("" if self._socket.recv(64) == self._token else "another machine or program answered")
+        except OSError as error:
+            self.settle(str(error.strerror))

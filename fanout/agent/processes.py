@@ -1,0 +1,67 @@
+"""Processes as /proc shows them. A process is its pid and its start time, since pids come round again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Iterable, NamedTuple
+
+
+class Process(NamedTuple):
+    pid: int
+    started: int
+    parent: int
+    group: int
+    session: int
+    name: str
+
+
+def read_text(path: str) -> str:
+    """Empty where the kernel does not offer that file."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id")
+
+
+def read_process(pid: int) -> Process | None:
+    """None for one that has ended, even if it has not been reaped."""
+    head, _, rest = read_text(f"/proc/{pid}/stat").rpartition(") ")
+    fields = rest.split()
+    # A zombie with more than one thread has only lost its main thread.
+    if len(fields) < 20 or (fields[0] in "ZX" and fields[17] in ("0", "1")):
+        return None
+    parent, group, session = map(int, fields[1:4])
+    return Process(pid, int(fields[19]), parent, group, session, head.partition("(")[2])
+
+
+def all_processes() -> list[Process]:
+    found = (read_process(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process]
+
+
+def descendants(roots: Iterable[int], table: list[Process]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in table:
+        children.setdefault(process.parent, []).append(process)
+    found = [child for root in roots for child in children.pop(root, ())]
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found
+
+
+def send_signal(process: Process, number: int) -> None:
+    current = read_process(process.pid)
+    if current and current.started == process.started:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, number)
+
+
+def oom_kill_count() -> int:
+    _, found, rest = read_text("/proc/vmstat").partition("\noom_kill ")
+    return int(rest.split()[0]) if found else 0

@@ -1,0 +1,111 @@
+"""One running rank: how it is started, and the last things it said."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from typing import NoReturn
+
+from fanout.agent import kernel
+from fanout.agent.frames import STDERR, STDOUT, Message
+
+# Room for a deep traceback. It travels in the exit event, so a verdict never waits for the log.
+TAIL_BYTES = {STDOUT: 2048, STDERR: 8192}
+TRACEBACK_START = "Traceback (most recent call last):"
+
+_PEER_WENT_AWAY = re.compile(
+    r"connection (reset|closed) by (remote )?peer|connection (refused|was likely closed)|broken pipe"
+    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes|socket closed|peer closed",
+    re.IGNORECASE,
+)
+
+
+def blames_a_peer(stderr: str) -> bool:
+    """Whether a rank's last error is what one sees when another rank has gone."""
+    return bool(_PEER_WENT_AWAY.search(stderr.rpartition(TRACEBACK_START)[2]))
+
+
+class Rank:
+    def __init__(self, order: Message, environment: dict[str, str], workdir: str) -> None:
+        self.number: int = order["rank"]
+        self.signalled = False
+        self.killed = False
+        self._tails = {STDOUT: b"", STDERR: b""}
+        self._spoke_at = {STDOUT: 0.0, STDERR: 0.0}
+        self._traceback_at: float | None = None
+
+        pipes = {STDOUT: os.pipe(), STDERR: os.pipe()}
+        self._report, report_end = os.pipe()
+        supervisor = os.getpid()
+        # Until the child has its own handlers, a signal to it would be written to our wake-up pipe.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                _become_rank(order, environment, workdir, supervisor, pipes, report_end)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(report_end)
+        self.streams: dict[int, int] = {}
+        for stream, (read_end, write_end) in pipes.items():
+            os.close(write_end)
+            os.set_blocking(read_end, False)
+            self.streams[read_end] = stream
+
+    def wait_for_exec(self) -> str:
+        """Why the program could not be run, or nothing."""
+        with open(self._report, "rb") as report:
+            return report.read().decode("utf-8", "replace")
+
+    def note_output(self, stream: int, data: bytes, now: float) -> None:
+        before = self._tails[stream]
+        if stream == STDERR and TRACEBACK_START.encode() in before[1 - len(TRACEBACK_START) :] + data:
+            self._traceback_at = now
+        self._tails[stream] = (before + data[-TAIL_BYTES[stream] :])[-TAIL_BYTES[stream] :]
+        self._spoke_at[stream] = now
+
+    def last_words(self) -> Message:
+        return {
+            "stdout": self._tails[STDOUT].decode("utf-8", "replace"),
+            "stderr": self._tails[STDERR].decode("utf-8", "replace"),
+            "stdout_at": self._spoke_at[STDOUT],
+            "stderr_at": self._spoke_at[STDERR],
+            "traceback_at": self._traceback_at,
+        }
+
+
+def _become_rank(
+    order: Message,
+    environment: dict[str, str],
+    workdir: str,
+    supervisor: int,
+    pipes: dict[int, tuple[int, int]],
+    report: int,
+) -> NoReturn:
+    step = "start a process"
+    try:
+        os.setsid()
+        kernel.die_with_parent()
+        if os.getppid() != supervisor:
+            os._exit(1)
+        kernel.volunteer_for_oom_killer()
+        for stream, (_, write_end) in pipes.items():
+            os.dup2(write_end, stream)
+        # Ignored and blocked signals would survive exec.
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if order["cpus"]:
+            step = "pin the process to its CPUs"
+            os.sched_setaffinity(0, order["cpus"])
+        step = f"enter {workdir}"
+        os.chdir(workdir)
+        step = f"run {order['argv'][0]}"
+        os.execvpe(order["argv"][0], order["argv"], environment)
+    except BaseException as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        os.write(report, f"cannot {step}: {reason}".encode("utf-8", "replace"))
+    finally:
+        os._exit(127)

@@ -1,0 +1,178 @@
+"""The program that the head starts on a node. It answers requests and passes the journal on.
+
+It holds no state that outlives the connection: before a commit its exit undoes everything, and
+after one the supervisor carries on without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import time
+from typing import Callable
+
+from fanout.agent import kernel
+from fanout.agent.channel import Channel, HeadGone
+from fanout.agent.commit import start_supervisor
+from fanout.agent.facts import gather_facts
+from fanout.agent.feed import Feed
+from fanout.agent.folders import AttemptFolder, check_root
+from fanout.agent.frames import Message
+from fanout.agent.journal import output_end
+from fanout.agent.loop import Loop
+from fanout.agent.ports import Leases
+from fanout.agent.probe import Beacon, Call
+from fanout.agent.refusal import Refusal
+
+# The head pings every few seconds. sshd may take hours to notice that it has vanished.
+_SILENCE_LIMIT = 120.0
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._loop = Loop()
+        self._channel = Channel(self._loop, self._serve)
+        self._environment: dict[str, str] = {}
+        self._leases = Leases()
+        self._beacon: Beacon | None = None
+        self._probes: dict[int, list[Call]] = {}
+        self._feeds: dict[int, Feed] = {}
+        self._code_lock: list[int] = []
+
+    def run(self) -> None:
+        self._expect_head()
+        with contextlib.suppress(HeadGone):
+            while True:
+                self._loop.run_once()
+                self._answer_probes()
+
+    def _expect_head(self) -> None:
+        def give_up() -> None:
+            raise HeadGone
+
+        self._loop.set_timer("silence", _SILENCE_LIMIT, give_up)
+
+    def _serve(self, request: Message, blob: bytes) -> None:
+        """A handler returns its answer, or None if it answers later by itself."""
+        try:
+            handler: Callable[[Message, bytes], Message | None] = getattr(self, f"_on_{request['op']}")
+            answer = handler(request, blob)
+        except Refusal as refusal:
+            answer = {"refusal": {"what": refusal.what, "said": refusal.said, "hint": refusal.hint}}
+        except OSError as error:
+            answer = {"refusal": {"what": str(error), "said": "", "hint": ""}}
+        if answer is not None and "id" in request:
+            data = answer.pop("blob", b"")
+            self._channel.send({"reply": request["id"], **answer}, data)
+        self._expect_head()
+
+    def _on_ping(self, request: Message, _: bytes) -> Message:
+        for feed in self._feeds.values():
+            feed.tell_supervisor({"op": "ping"})
+        return {"time": time.time()}
+
+    def _on_inspect(self, request: Message, _: bytes) -> Message:
+        facts, self._environment = gather_facts(request, self._channel.incoming)
+        return {"facts": facts}
+
+    def _on_reserve(self, request: Message, _: bytes) -> Message:
+        self._release()
+        within = range(request["range"][0], request["range"][1] + 1) if request["range"] else None
+        ports = self._leases.take(request["ports"], within)
+        if request["beacon"]:
+            self._beacon = Beacon(self._loop, ports[0])
+        return {"ports": ports, "token": self._beacon.token if self._beacon else "", "time": time.time()}
+
+    def _on_probe(self, request: Message, _: bytes) -> None:
+        calls = self._probes[request["id"]] = [Call(self._loop, target) for target in request["targets"]]
+        timer = f"probe {request['id']}"
+        self._loop.set_timer(timer, request["timeout"], lambda: [call.settle("no answer") for call in calls])
+
+    def _answer_probes(self) -> None:
+        for request_id, calls in list(self._probes.items()):
+            if all(call.failure is not None for call in calls):
+                del self._probes[request_id]
+                self._channel.send({"reply": request_id, "failures": [call.failure for call in calls]})
+
+    def _on_close_beacon(self, request: Message, _: bytes) -> Message:
+        if self._beacon:
+            self._beacon.close()
+            self._beacon = None
+        return {}
+
+    def _release(self) -> None:
+        self._on_close_beacon({}, b"")
+        self._leases.release()
+
+    def _on_lay_out(self, request: Message, files: bytes) -> Message:
+        from fanout.agent.workspace import Workspace
+
+        self._unlock_code()
+        answer, lock = Workspace(request["project"]).lay_out(json.loads(files))
+        self._code_lock.append(lock)
+        return answer
+
+    def _unlock_code(self) -> None:
+        while self._code_lock:
+            os.close(self._code_lock.pop())
+
+    def _on_call(self, request: Message, blob: bytes) -> Message:
+        """A request that needs none of the relay's state. Its module is compiled only if it is used."""
+        module, _, function = request["function"].partition(".")
+        answer: Message = getattr(importlib.import_module(f"fanout.agent.{module}"), function)(request, blob)
+        return answer
+
+    def _on_commit(self, request: Message, shared: bytes) -> Message:
+        """`shared` is the same for every node, so the head encodes it once."""
+        self._on_close_beacon(request, b"")
+        common = json.loads(shared)
+        order = {**request["order"], "ports": list(self._leases.sockets)}
+        order["env"] = {**common["env"], **order["env"]}
+        keep = [*self._code_lock, *(lease.fileno() for lease in self._leases.sockets.values())]
+        try:
+            start_supervisor(_folder(request), order, common["files"], self._environment, keep)
+        finally:
+            self._release()
+            self._unlock_code()
+        return self._on_attach({**request, "events": 0, "offset": 0}, b"")
+
+    def _on_attach(self, request: Message, _: bytes) -> Message:
+        self._close_feed(request)
+        feed = self._feeds[request["attempt"]] = Feed(self._loop, self._channel, _folder(request), request)
+        feed.start()
+        return {"output_end": output_end(_folder(request).path)}
+
+    def _on_tell(self, request: Message, _: bytes) -> Message:
+        if feed := self._feeds.get(request["attempt"]):
+            feed.tell_supervisor(request["command"])
+        return {}
+
+    def _on_acknowledge(self, request: Message, _: bytes) -> Message:
+        if feed := self._feeds.get(request["attempt"]):
+            feed.acknowledge(request["bytes"])
+        return {}
+
+    def _on_discard(self, request: Message, _: bytes) -> Message:
+        self._close_feed(request)
+        folder = _folder(request)
+        # A folder without a description is there to keep a late commit out.
+        if folder.describe() and not folder.is_supervised():
+            folder.remove()
+        return {}
+
+    def _close_feed(self, request: Message) -> None:
+        if feed := self._feeds.pop(request["attempt"], None):
+            feed.close()
+
+
+def _folder(request: Message) -> AttemptFolder:
+    check_root(request["root"])
+    return AttemptFolder(request["root"], request["name"])
+
+
+def main() -> None:
+    kernel.raise_soft_limits()
+    Relay().run()
+    os._exit(0)

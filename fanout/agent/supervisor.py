@@ -1,0 +1,298 @@
+"""Runs one node's ranks for one attempt, records what they do, and leaves nothing behind.
+
+    sshd - relay        supervisor (own session, subreaper)
+             |            |- rank (own session) - its children
+             `--socket----|- rank (own session)
+                          `- adopted orphans
+
+It needs neither the relay nor the head, and exits as soon as its last descendant has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from functools import partial
+
+from fanout.agent import kernel, leftovers, ports, processes
+from fanout.agent.folders import AttemptFolder
+from fanout.agent.frames import Chunk, Decoder, FrameError, Message, encode_chunk
+from fanout.agent.journal import EventWriter, OutputWriter
+from fanout.agent.loop import Loop
+from fanout.agent.ranks import Rank, blames_a_peer
+
+# A rank that lost a peer often exits before the rank at fault has said why. Give that one time to.
+CULPRIT_PATIENCE = 3.0
+
+_PIPE_BYTES = 65536
+# Unbuffered ranks write a few bytes at a time. Pausing after a thin read turns those into one chunk.
+_GATHER_SECONDS = 0.002
+
+
+class Supervisor:
+    def __init__(
+        self,
+        folder: AttemptFolder,
+        order: Message,
+        environment: dict[str, str],
+        listener: socket.socket,
+        events: EventWriter,
+    ) -> None:
+        self._folder = folder
+        self._order = order
+        self._environment = environment
+        self._listener = listener
+        self._events = events
+        self._output = OutputWriter(folder.path, order["log_cap"])
+        self._loop = Loop()
+        self._relays: dict[socket.socket, Decoder] = {}
+        self._held: list[Message] = order["ranks"]
+        self._running: dict[int, Rank] = {}
+        self._pipes: dict[int, Rank] = {}
+        self._awaited_ports: dict[int, int] = {}
+        self._terminated: set[tuple[int, int]] = set()
+        self._chunks: list[bytes] = []
+        self._has_news = False
+        self._told_of_space = False
+        self._kill_at: float | None = None
+        self._done = False
+        self._oom_kills = processes.oom_kill_count()
+
+    def run(self) -> None:
+        is_subreaper = kernel.become_subreaper()
+        tagged = leftovers.tag_this_process(self._folder.name)
+        myself = processes.read_process(os.getpid())
+        born = myself.started if myself else 0
+        self._record("supervising", pid=os.getpid(), started=born, tagged=tagged)
+        self._loop.on_signals(
+            {signal.SIGCHLD: self._reap, signal.SIGTERM: partial(self._stop, "terminated")},
+        )
+        self._loop.watch(self._listener.fileno(), self._accept_relay)
+        if self._order["timeout"] is not None:
+            self._loop.set_timer("timeout", self._order["timeout"], partial(self._stop, "timeout"))
+        self._renew_lease()
+        self._start_wave(0)
+        self._reap()
+
+        while not self._done:
+            self._flush()
+            self._loop.run_once()
+
+        for descriptor in list(self._pipes):
+            self._drain(descriptor)
+        self._flush()
+        survivors = leftovers.describe_survivors(self._tree())
+        if not is_subreaper:
+            survivors = leftovers.sweep(self._folder.name, born, {})
+        taken = [p for p in self._order["ports"] if not ports.is_free(p, ignore_closed_connections=True)]
+        self._record("finished", survivors=survivors, taken_ports=taken)
+
+    def _record(self, kind: str, **fields: object) -> None:
+        # Stopping the ranks matters more than telling of it. The head takes a missing end for a loss.
+        with contextlib.suppress(OSError):
+            self._events.append(kind, **fields)
+        self._has_news = True
+
+    def _flush(self) -> None:
+        written = self._write_output()
+        if self._has_news:
+            self._has_news = False
+            for relay in self._relays:
+                # A full socket already holds a wake-up, and a closed one is noticed on reading.
+                with contextlib.suppress(OSError):
+                    relay.send(b".")
+        if 0 < written < _PIPE_BYTES // 2 and not self._done:
+            time.sleep(_GATHER_SECONDS)
+
+    def _write_output(self) -> int:
+        frames = b"".join(self._chunks)
+        if frames:
+            self._chunks.clear()
+            self._output.append(frames)
+            self._has_news = True
+            if self._output.short_of_space and not self._told_of_space:
+                self._told_of_space = True
+                self._record("short_of_space", folder=self._folder.root)
+        return len(frames)
+
+    def _accept_relay(self) -> None:
+        relay = self._listener.accept()[0]
+        relay.setblocking(False)
+        self._relays[relay] = Decoder()
+        self._loop.watch(relay.fileno(), partial(self._hear_relay, relay))
+        # It may have looked at the journal just before we last wrote to it.
+        self._has_news = True
+
+    def _hear_relay(self, relay: socket.socket) -> None:
+        try:
+            data = relay.recv(65536)
+            commands = [command for command, _ in self._relays[relay].messages(data)]
+        except (OSError, FrameError):
+            data, commands = b"", []
+        for command in commands:
+            self._obey(command)
+        if not data:
+            self._loop.forget(relay.fileno())
+            del self._relays[relay]
+            relay.close()
+
+    def _obey(self, command: Message) -> None:
+        self._renew_lease()
+        if command["op"] == "stop":
+            self._stop("asked", command["grace"])
+        elif command["op"] == "release":
+            self._start_wave(command["wave"])
+        elif command["op"] == "signal":
+            # Not their groups: a data loader's workers would die of what their rank handles.
+            for pid in self._running:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.Signals[command["name"]])
+
+    def _renew_lease(self) -> None:
+        if self._order["lease"] is not None:
+            self._loop.set_timer("lease", self._order["lease"], partial(self._stop, "lease"))
+
+    def _start_wave(self, wave: int) -> None:
+        orders = [order for order in self._held if order["wave"] <= wave]
+        self._held = [order for order in self._held if order["wave"] > wave]
+        forked, failed = [], False
+        for order in orders:
+            try:
+                rank = Rank(order, {**self._environment, **order["env"]}, self._order["workdir"])
+            except OSError as error:
+                self._record("unstartable", rank=order["rank"], error=f"cannot start a process: {error}")
+                failed = True
+                break
+            forked.append((order, rank, processes.read_process(rank.pid)))
+        for order, rank, process in forked:
+            for descriptor in rank.streams:
+                self._pipes[descriptor] = rank
+                self._loop.watch(descriptor, partial(self._read, descriptor))
+            if reason := rank.wait_for_exec():
+                self._record("unstartable", rank=rank.number, error=reason)
+                failed = True
+                continue
+            self._running[rank.pid] = rank
+            self._record("started", rank=rank.number, pid=rank.pid, started=process.started if process else 0)
+            if order["listens_on"]:
+                self._awaited_ports[order["listens_on"]] = rank.number
+        if failed:
+            self._stop("failure")
+        self._look_for_listeners()
+
+    def _look_for_listeners(self) -> None:
+        if self._awaited_ports and self._kill_at is None:
+            for port in self._awaited_ports.keys() & ports.listening_ports():
+                self._record("listening", rank=self._awaited_ports.pop(port))
+            self._loop.set_timer("listeners", 0.05, self._look_for_listeners)
+
+    def _read(self, descriptor: int) -> int:
+        rank = self._pipes[descriptor]
+        try:
+            data = os.read(descriptor, _PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        if data:
+            now, stream = time.time(), rank.streams[descriptor]
+            rank.note_output(stream, data, now)
+            self._chunks.append(encode_chunk(Chunk(now, rank.number, stream, data)))
+        else:
+            self._loop.forget(descriptor)
+            del self._pipes[descriptor], rank.streams[descriptor]
+            os.close(descriptor)
+        return len(data)
+
+    def _drain(self, descriptor: int) -> None:
+        # Bounded by the largest pipe, since a child that the rank left may write for ever.
+        for _ in range((1 << 20) // _PIPE_BYTES + 1):
+            if not self._read(descriptor):
+                return
+
+    def _reap(self) -> None:
+        exits = []
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] in self._running:
+                    exits.append((self._running.pop(child[0]), child[1]))
+            childless = False
+        except ChildProcessError:
+            childless = True
+        patience = [self._record_exit(rank, status) for rank, status in exits]
+        if waits := [seconds for seconds in patience if seconds is not None]:
+            self._loop.set_timer("failure", min(waits), partial(self._stop, "failure"), keep_earlier=True)
+        if self._running or self._held:
+            return
+        if childless:
+            self._done = True
+        elif exits:
+            self._loop.set_timer("orphans", 0, self._stop_orphans)
+
+    def _record_exit(self, rank: Rank, status: int) -> float | None:
+        """How long to wait before stopping the other ranks, if this exit calls for that."""
+        for descriptor in list(rank.streams):
+            self._drain(descriptor)
+        self._write_output()
+        code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        words = rank.last_words()
+        if code == 0 and not rank.signalled and rank.number not in self._order["servers"]:
+            words = {}
+        out_of_memory = (
+            code == -signal.SIGKILL and not rank.killed and processes.oom_kill_count() > self._oom_kills
+        )
+        self._record(
+            "exited",
+            rank=rank.number,
+            code=code,
+            signalled=rank.signalled,
+            killed=rank.killed,
+            out_of_memory=out_of_memory,
+            **words,
+        )
+        if code in self._order["good_codes"]:
+            return None
+        return CULPRIT_PATIENCE if blames_a_peer(words["stderr"]) else 0.0
+
+    def _stop_orphans(self) -> None:
+        if self._kill_at is None:
+            self._stop("done")
+        else:
+            self._terminate()
+
+    def _stop(self, reason: str, grace: float | None = None) -> None:
+        grace = self._order["grace"] if grace is None else grace
+        kill_at = time.monotonic() + grace
+        if self._kill_at is None:
+            self._held = []
+            self._kill_at = kill_at
+            # Ranks that have already exited must not be counted as stopped by us.
+            self._reap()
+            self._record("stopping", reason=reason)
+            self._terminate()
+        self._kill_at = min(self._kill_at, kill_at)
+        self._loop.set_timer("kill", grace, self._kill, keep_earlier=True)
+
+    def _tree(self) -> list[processes.Process]:
+        return processes.descendants([os.getpid()], processes.all_processes())
+
+    def _terminate(self) -> None:
+        """SIGTERM for every descendant, once: a second one would interrupt a handler that is saving."""
+        for rank in self._running.values():
+            rank.signalled = True
+        for process in self._tree():
+            if (process.pid, process.started) not in self._terminated:
+                self._terminated.add((process.pid, process.started))
+                processes.send_signal(process, signal.SIGTERM)
+                processes.send_signal(process, signal.SIGCONT)
+
+    def _kill(self) -> None:
+        for rank in self._running.values():
+            rank.killed = True
+        for process in self._tree():
+            processes.send_signal(process, signal.SIGKILL)
+        if time.monotonic() > (self._kill_at or 0) + leftovers.KILL_PATIENCE:
+            self._done = True
+        # Again, for whatever was forked while we looked.
+        self._loop.set_timer("kill", 0.05, self._kill)
