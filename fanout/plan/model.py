@@ -1,0 +1,94 @@
+"""The plan: every process of one attempt. `--dry-run` prints it and a real run executes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fanout.errors import FanoutError, Problem
+from fanout.plan.spec import Role
+
+
+class Unfit(FanoutError):
+    """One node cannot take its part."""
+
+    def __init__(self, what: str, said: str = "", hint: str = "") -> None:
+        super().__init__(what, hint)
+        self.said = said
+
+    def on(self, host: str) -> Problem:
+        return Problem(host, self.message, self.said, self.hint)
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should know, though the job can run."""
+
+    level: Literal["info", "warning"]
+    host: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    job: str
+    number: int = 0
+    restarts: int = 0
+    max_restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    role: Role
+    role_rank: int
+    local_rank: int
+    node: int
+    devices: tuple[str, ...]
+    endpoint: Endpoint
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cpus: tuple[int, ...] = ()
+    wave: int = 0
+    """Wave 1 starts once every awaited process listens."""
+    is_awaited: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    index: int
+    host: str
+    address: str
+    interface: str | None
+    python: str | None
+    workdir: str
+    state_root: str
+    picked_ports: tuple[int, ...]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A process's variables are its node's own without `unset`, then `env`, the node's, and its own."""
+
+    attempt: Attempt
+    env: dict[str, str]
+    unset: tuple[str, ...]
+    files: dict[str, str]
+    """Written into the attempt's folder on every node."""
+    nodes: tuple[Node, ...]
+    processes: tuple[Process, ...]
+    """In rank order."""
+    notes: tuple[Note, ...] = ()
+
+    def environment(self, process: Process) -> dict[str, str]:
+        return {**self.env, **self.nodes[process.node].env, **process.env}

@@ -1,0 +1,70 @@
+"""The variables that belong to no framework: fanout's own, the user's, devices, threads, interfaces."""
+
+from __future__ import annotations
+
+import posixpath
+
+from fanout.agent.folders import PADDLE_TABLES_FILE, TABLES_FILE
+from fanout.plan import torch_variables
+from fanout.plan.devices import MASK_VARIABLES
+from fanout.plan.layout import Layout, Seat, Site
+
+
+def for_job(layout: Layout) -> dict[str, str]:
+    return {"FANOUT_JOB_ID": layout.attempt.job, "FANOUT_ATTEMPT": str(layout.attempt.number)}
+
+
+def for_node(layout: Layout, node: int) -> dict[str, str]:
+    spec, site, folder = layout.spec, layout.sites[node], layout.folder(node)
+    present = site.facts.env
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(max(site.facts.cores // len(site.placement.slots), 1)),
+        **torch_variables.NODE_DEFAULTS,
+        **_interface_variables(site),
+    }
+    variables = {name: value for name, value in defaults.items() if name not in present}
+    # As the node reported them, since --setup may have added to what the user gave.
+    variables |= {name: present[name] for name in (*spec.env, *spec.hosts[node].env) if name in present}
+    if site.facts.python:
+        variables["PATH"] = _lead_path(posixpath.dirname(site.facts.python), present.get("PATH"))
+
+    chosen = site.placement.chosen
+    if chosen.ids or chosen.hides_others:
+        variables[MASK_VARIABLES[spec.devices.kind]] = ",".join(chosen.ids)
+    if chosen.ids and chosen.in_smi_order and spec.devices.kind == "gpu":
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    return variables | {
+        "PWD": site.workdir,
+        "NODE_RANK": str(node),
+        "FANOUT_HOST": spec.hosts[node].label,
+        "FANOUT_TABLES": f"{folder}/{TABLES_FILE}",
+        "PADDLE_BACKUP_ENV_PATH": f"{folder}/{PADDLE_TABLES_FILE}",
+        "PADDLE_GLOO_FS_PATH": f"{folder}/gloo",
+    }
+
+
+def for_process(layout: Layout, seat: Seat) -> dict[str, str]:
+    variables = {
+        "FANOUT_ROLE": seat.role,
+        "FANOUT_RANK": str(seat.rank),
+        "FANOUT_ROLE_RANK": str(seat.role_rank),
+        "FANOUT_LOCAL_RANK": str(seat.slot.local_rank),
+    }
+    if layout.isolates and layout.sites[seat.node].placement.chosen.ids:
+        variables[MASK_VARIABLES[layout.spec.devices.kind]] = ",".join(seat.devices)
+    return variables
+
+
+def _lead_path(folder: str, path: str | None) -> str:
+    path = path or "/usr/local/bin:/usr/bin:/bin"
+    return path if path.split(":")[0] == folder else f"{folder}:{path}"
+
+
+def _interface_variables(site: Site) -> dict[str, str]:
+    name = site.address.interface
+    if not name:
+        return {}
+    # NCCL takes the name as a prefix, so eth1 would also mean eth10, unless it starts with "=".
+    is_prefix = any(one.name != name and one.name.startswith(name) for one in site.facts.interfaces)
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}" if is_prefix else name}

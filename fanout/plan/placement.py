@@ -1,0 +1,138 @@
+"""How many processes a node runs, and the devices and CPUs of each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fanout.hosts.devices import fold_devices
+from fanout.hosts.ranges import parse_numbers
+from fanout.plan.devices import Chosen, choose_devices, describe_use, is_in_use
+from fanout.plan.facts import NodeFacts
+from fanout.plan.model import Note, Unfit
+from fanout.plan.spec import JobSpec, Member
+
+_ANY_DEVICE = ("gpu", "xpu")
+_BACKEND_DEVICES = {
+    "nccl": ("gpu",),
+    "bkcl": ("xpu",),
+    "xccl": _ANY_DEVICE,
+    "flagcx": _ANY_DEVICE,
+    "heter": _ANY_DEVICE,
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    member: Member
+    local_rank: int
+    """Counted within the role."""
+    positions: tuple[int, ...]
+    """Its devices, as places in the node's chosen ones."""
+    cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    chosen: Chosen
+    slots: tuple[Slot, ...]
+    notes: tuple[Note, ...]
+
+
+def members_by_node(spec: JobSpec) -> list[list[Member]]:
+    members: list[list[Member]] = [[] for _ in spec.hosts]
+    for member in spec.members:
+        members[member.node].append(member)
+    return members
+
+
+def device_choice(spec: JobSpec, node: int, members: list[Member]) -> str | None:
+    if spec.mapping:
+        mapped = sorted({int(member.device) for member in members if member.device})
+        return ",".join(map(str, mapped)) or None
+    return spec.hosts[node].gpus or spec.devices.choice
+
+
+def place(spec: JobSpec, node: int, members: list[Member], facts: NodeFacts) -> Placement:
+    """`members` are those that the spec puts on this node, if any."""
+    label = spec.hosts[node].label
+    choice = device_choice(spec, node, members)
+    takes_devices = not members or any(_takes_devices(spec, member) for member in members)
+    chosen = choose_devices(spec.devices, choice if takes_devices else None, facts)
+    warnings = []
+    if facts.gpu_failure and not choice and takes_devices:
+        if not members and spec.hosts[node].slots is None and spec.nproc_per_node in (None, "gpu", "auto"):
+            raise Unfit("nvidia-smi failed", facts.gpu_failure, "mend the driver, or use --gpus none")
+        warnings.append(f"nvidia-smi failed, so no GPU is assigned: {facts.gpu_failure.splitlines()[0]}")
+
+    members = members or [Member("trainer", node)] * _count(spec, node, chosen, bool(choice), facts)
+    per_process = spec.devices.per_process
+    if per_process > 1 and len(chosen.ids) < per_process and takes_devices:
+        raise Unfit(f"--gpus-per-proc is {per_process}, and {len(chosen.ids)} are available")
+    needed = len(members) * per_process
+    if not (spec.servers or spec.mapping) and 0 < len(chosen.ids) < needed:
+        shortage = f"{len(members)} processes need {needed} devices, and {len(chosen.ids)} are"
+        if choice:
+            raise Unfit(f"{shortage} chosen", hint="choose more, or lower --nproc-per-node")
+        warnings.append(f"{shortage} there, so they share them")
+
+    slots = []
+    local_ranks: Counter[str] = Counter()
+    for member in members:
+        local_rank = local_ranks[member.role]
+        local_ranks[member.role] += 1
+        positions: tuple[int, ...] = ()
+        if member.device:
+            positions = (chosen.ids.index(member.device),)
+        elif chosen.ids and _takes_devices(spec, member):
+            first = local_rank * per_process
+            positions = tuple((first + offset) % len(chosen.ids) for offset in range(per_process))
+        cpus = _nearest_cpus(chosen, positions, facts) if spec.devices.bind_numa else ()
+        slots.append(Slot(member, local_rank, positions, cpus))
+
+    _check_backend(spec, chosen, takes_devices)
+    used = {position for slot in slots for position in slot.positions}
+    busy = (gpu for position, gpu in enumerate(chosen.gpus) if position in used and gpu and is_in_use(gpu))
+    warnings += dict.fromkeys(map(describe_use, busy))
+    if spec.devices.bind_numa and any(not s.cpus and _takes_devices(spec, s.member) for s in slots):
+        warnings.append("--bind numa found no usable CPUs near a rank's GPU, so that rank is not pinned")
+    notes = [Note("warning", label, text) for text in warnings]
+    if used and (idle := [one for position, one in enumerate(chosen.ids) if position not in used]):
+        notes.append(Note("info", label, f"no process gets {spec.devices.kind.upper()} {fold_devices(idle)}"))
+    return Placement(chosen, tuple(slots), tuple(notes))
+
+
+def _check_backend(spec: JobSpec, chosen: Chosen, takes_devices: bool) -> None:
+    kinds = _BACKEND_DEVICES.get(spec.backend or "")
+    if kinds and takes_devices and not (chosen.ids and spec.devices.kind in kinds):
+        has = f"{spec.devices.kind.upper()}s" if chosen.ids else "no device"
+        needs = " or ".join(f"{kind.upper()}s" for kind in kinds)
+        raise Unfit(
+            f"--backend {spec.backend} needs {needs}, and the job has {has} here", hint="gloo runs on CPUs"
+        )
+
+
+def _takes_devices(spec: JobSpec, member: Member) -> bool:
+    return member.role != "server" and not (spec.mapping and not spec.mapping.is_mapped)
+
+
+def _count(spec: JobSpec, node: int, chosen: Chosen, were_asked_for: bool, facts: NodeFacts) -> int:
+    by_devices = len(chosen.ids) // spec.devices.per_process
+    slots = spec.hosts[node].slots
+    if isinstance(spec.nproc_per_node, int):
+        return spec.nproc_per_node
+    if spec.nproc_per_node == "gpu" and not by_devices:
+        raise Unfit("--nproc-per-node gpu found no GPU", hint="give a number, or use auto")
+    if spec.nproc_per_node == "cpu":
+        return len(facts.cpus)
+    if spec.nproc_per_node:
+        return by_devices or len(facts.cpus)
+    if were_asked_for and by_devices:
+        return min(by_devices, slots or by_devices)
+    return slots or by_devices or 1
+
+
+def _nearest_cpus(chosen: Chosen, positions: tuple[int, ...], facts: NodeFacts) -> tuple[int, ...]:
+    gpus = [chosen.gpus[position] for position in positions if chosen.gpus]
+    near = {cpu for gpu in gpus if gpu and gpu.cpus for cpu in parse_numbers(gpu.cpus)}
+    return tuple(sorted(near.intersection(facts.cpus)))

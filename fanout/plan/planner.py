@@ -1,0 +1,134 @@
+"""JobSpec and ready nodes in, Plan out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from fanout.agent.folders import PADDLE_TABLES_FILE, TABLES_FILE, TOPOLOGY_FILE
+from fanout.plan import node_variables, paddle_variables, server_variables, torch_variables
+from fanout.plan.commands import command_line
+from fanout.plan.layout import Layout, Seat, Site
+from fanout.plan.model import Attempt, Node, Note, Plan, Process
+from fanout.plan.spec import ROLES, JobSpec
+
+# The kernel refuses to start a program with one variable or argument of 128 KiB.
+LONGEST_VARIABLE = (128 << 10) - 256
+
+# Paddle removes these because they upset NCCL's set-up. It leaves the upper-case ones.
+_PROXY_VARIABLES = ("http_proxy", "https_proxy")
+# Inherited from an outer launcher, this would leave the job without a store.
+_STALE_VARIABLES = ("TORCHELASTIC_USE_AGENT_STORE",)
+
+
+def make_plan(spec: JobSpec, attempt: Attempt, sites: Sequence[Site]) -> Plan:
+    layout = Layout(spec, attempt, sites)
+    sources: tuple[ModuleType, ...] = (
+        node_variables,
+        torch_variables,
+        server_variables if spec.servers else paddle_variables,
+    )
+    if spec.is_bare:
+        sources = ()
+    tables = {name: value for source in sources for name, value in source.for_job(layout).items()}
+    too_long = [name for name, value in tables.items() if len(value) > LONGEST_VARIABLE]
+    unset = () if spec.is_bare else (*_PROXY_VARIABLES, *_STALE_VARIABLES, *too_long)
+
+    nodes = []
+    for index, site in enumerate(sites):
+        env = {name: value for source in sources for name, value in source.for_node(layout, index).items()}
+        env |= {f"{name}_original": site.facts.env[name] for name in unset if name in site.facts.env}
+        nodes.append(
+            Node(
+                index,
+                spec.hosts[index].label,
+                site.address.address,
+                site.address.interface,
+                site.facts.python,
+                site.workdir,
+                site.facts.state_root,
+                tuple(port for need, port in zip(site.needs, site.ports, strict=True) if not need.fixed),
+                env,
+            )
+        )
+
+    # With gloo the first server listens only once the workers have met, so waiting for it never ends.
+    sees_all_nodes = len(spec.started_nodes) == len(spec.hosts)
+    servers_go_first = bool(spec.servers and not spec.servers.with_gloo and sees_all_nodes)
+    processes = tuple(
+        Process(
+            seat.rank,
+            seat.role,
+            seat.role_rank,
+            seat.slot.local_rank,
+            seat.node,
+            seat.devices,
+            seat.endpoint,
+            command_line(layout, seat),
+            {name: value for source in sources for name, value in source.for_process(layout, seat).items()},
+            seat.slot.cpus,
+            wave=int(servers_go_first and seat.role == "trainer"),
+            is_awaited=servers_go_first and seat.role == "server",
+        )
+        for seat in layout.seats
+    )
+
+    files = {TABLES_FILE: _tables_file(layout), PADDLE_TABLES_FILE: json.dumps(tables)}
+    if spec.mapping:
+        files[TOPOLOGY_FILE] = spec.mapping.topology
+    return Plan(
+        attempt,
+        {name: value for name, value in tables.items() if name not in too_long},
+        unset,
+        files,
+        tuple(nodes),
+        processes,
+        tuple(_notes(layout, too_long)),
+    )
+
+
+def _tables_file(layout: Layout) -> str:
+    def row(seat: Seat) -> dict[str, object]:
+        return {
+            "rank": seat.rank,
+            "role": seat.role,
+            "role_rank": seat.role_rank,
+            "node": seat.node,
+            "devices": seat.devices,
+        }
+
+    return json.dumps(
+        {
+            "job": layout.attempt.job,
+            "attempt": layout.attempt.number,
+            "nodes": [
+                {"host": host.label, "address": site.address.address}
+                for host, site in zip(layout.spec.hosts, layout.sites, strict=True)
+            ],
+            "endpoints": {role: [str(seat.endpoint) for seat in layout.by_role[role]] for role in ROLES},
+            "ranks": [row(seat) for seat in layout.seats],
+        },
+        separators=(",", ":"),
+    )
+
+
+def _notes(layout: Layout, too_long: list[str]) -> Iterator[Note]:
+    spec = layout.spec
+    for node in spec.started_nodes:
+        site, label = layout.sites[node], spec.hosts[node].label
+        yield from site.placement.notes
+        yield from (Note("warning", label, text) for text in site.facts.warnings)
+        is_as_asked = spec.python or spec.hosts[node].python or site.facts.python == spec.head_python
+        if spec.command.kind != "program" and spec.local_node is None:
+            unlike_head = "" if is_as_asked or spec.setup else f" (it has no {spec.head_python})"
+            yield Note(
+                "info", label, f"Python is {site.facts.python}{unlike_head if spec.head_python else ''}"
+            )
+    if spec.servers and spec.local_node is not None:
+        roles = {(member.role, member.node == spec.local_node) for member in spec.members}
+        if ("trainer", False) in roles and any(role != "trainer" and is_here for role, is_here in roles):
+            text = "workers on other nodes cannot be seen from here, so the servers run until this job is stopped"
+            yield Note("warning", "", text)
+    for name in too_long:
+        yield Note("warning", "", f"{name} is too long for a variable; it is in $PADDLE_BACKUP_ENV_PATH")

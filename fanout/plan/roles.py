@@ -1,0 +1,125 @@
+"""Who runs where in a parameter-server job: from lists of endpoints, counts, or the hostfile."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fanout.errors import UsageError
+from fanout.hosts.host import Host
+from fanout.hosts.names import check_name
+from fanout.plan.spec import Member, Role
+
+_ENTRY = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:\s]+))(?::(?P<port>[0-9]{1,5}))?")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The processes of one role, or of one heter stage, as the options describe them."""
+
+    role: Role
+    list_flag: str
+    count_flag: str
+    entries: str | None = None
+    count: int | None = None
+    stage: int = 1
+
+
+def host_at(address: str) -> Host:
+    return Host(check_name(address), addr=address)
+
+
+def _parse_entries(group: Group) -> list[tuple[str, int | None]]:
+    entries = []
+    for text in filter(None, map(str.strip, (group.entries or "").split(","))):
+        match = _ENTRY.fullmatch(text)
+        if not match or not 0 < int(match["port"] or 1) < 65536:
+            raise UsageError(f"{group.list_flag}: {text!r} is neither HOST nor HOST:PORT")
+        entries.append((match["ipv6"] or match["name"], int(match["port"]) if match["port"] else None))
+    if group.entries is not None and not entries:
+        raise UsageError(f"{group.list_flag} has an empty list")
+    if entries and group.count is not None and group.count != len(entries):
+        stage = f" for stage {group.stage}" if group.role == "heter" else ""
+        raise UsageError(
+            f"{group.count_flag} is {group.count}{stage}, but {group.list_flag} lists {len(entries)}"
+        )
+    return entries
+
+
+def hosts_named_by(groups: Sequence[Group]) -> list[Host]:
+    """In order of first appearance, servers first, as Paddle numbers its nodes."""
+    ordered = sorted(groups, key=lambda group: group.role != "server")
+    return [host_at(name) for name in dict.fromkeys(n for group in ordered for n, _ in _parse_entries(group))]
+
+
+def assign_roles(
+    groups: Sequence[Group], hosts: Sequence[Host], workers_per_node: int | None
+) -> list[Member]:
+    """In rank order, if the groups are. An entry's place in its list is its id."""
+    nodes_by_name: dict[str, list[int]] = {}
+    for node, host in enumerate(hosts):
+        for name in {host.name, host.addr or host.name}:
+            nodes_by_name.setdefault(name, []).append(node)
+
+    members = []
+    for group in groups:
+        if entries := _parse_entries(group):
+            members += [
+                Member(group.role, _find(name, nodes_by_name, group), port, group.stage)
+                for name, port in entries
+            ]
+        else:
+            counts = _spread(group, hosts, workers_per_node)
+            members += [
+                Member(group.role, n, None, group.stage) for n, many in enumerate(counts) for _ in range(many)
+            ]
+
+    fixed = set()
+    for member in members:
+        if member.port and (member.node, member.port) in fixed:
+            raise UsageError(f"two processes are listed at {hosts[member.node].name}:{member.port}")
+        fixed.add((member.node, member.port))
+    return members
+
+
+def _find(name: str, nodes_by_name: dict[str, list[int]], group: Group) -> int:
+    nodes = nodes_by_name.get(name, [])
+    if len(nodes) != 1:
+        trouble = "fits several of the hosts" if nodes else "is not among the hosts"
+        raise UsageError(
+            f"{group.list_flag}: {name} {trouble}", "use a host's name or its addr=, or leave out -H"
+        )
+    return nodes[0]
+
+
+def _spread(group: Group, hosts: Sequence[Host], workers_per_node: int | None) -> list[int]:
+    key = {"server": "servers", "trainer": "workers"}.get(group.role)
+    stated: list[int | None] = [getattr(host, key) if key else None for host in hosts]
+    room = [workers_per_node or host.slots if group.role == "trainer" else None for host in hosts]
+    counts = [count or 0 for count in stated]
+    if group.count is None:
+        if not any(counts):
+            counts = [(space or 0) if count is None else 0 for count, space in zip(stated, room, strict=True)]
+        if not any(counts):
+            noun = key or group.role
+            raise UsageError(
+                f"the job has no {noun}", f"give {group.count_flag}, {group.list_flag} or {noun}= per host"
+            )
+        return counts
+
+    open_nodes = [node for node, count in enumerate(stated) if count is None]
+    left = group.count - sum(counts)
+    if left < 0 or (left and not open_nodes):
+        raise UsageError(
+            f"{group.count_flag} is {group.count}, but the hosts' {key}= add up to {sum(counts)}"
+        )
+    while left:
+        with_room = (node for node in open_nodes if counts[node] < (room[node] or group.count))
+        if not (turn := list(itertools.islice(with_room, left))):
+            raise UsageError(f"{group.count_flag} is {group.count}, but the hosts have {sum(counts)} slots")
+        for node in turn:
+            counts[node] += 1
+        left -= len(turn)
+    return counts

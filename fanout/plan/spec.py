@@ -1,0 +1,123 @@
+"""What the user asked for. It is stored with the job, so a new field needs a default."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fanout.hosts.host import Host
+
+Role = Literal["trainer", "server", "heter", "coordinator"]
+# Ranks are numbered in this order, so that a trainer's rank is its framework's rank.
+ROLES: tuple[Role, ...] = ("trainer", "server", "heter", "coordinator")
+
+DEFAULT_GRACE = 30.0
+DEFAULT_NODE_TIMEOUT = 60.0
+DEFAULT_LOG_CAP = 2 << 30
+DEFAULT_SYNC_LIMIT = 256 << 20
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: Literal["script", "module", "program"]
+    target: str
+    args: tuple[str, ...] = ()
+
+    @property
+    def words(self) -> list[str]:
+        return [*(["-m"] if self.kind == "module" else []), self.target, *self.args]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process whose place the user fixed, or that follows from the options alone."""
+
+    role: Role
+    node: int
+    port: int | None = None
+    stage: int = 1
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: Literal["gpu", "xpu"] = "gpu"
+    choice: str | None = None
+    per_process: int = 1
+    isolate: bool = False
+    check: bool = True
+    bind_numa: bool = False
+
+
+@dataclass(frozen=True)
+class Network:
+    interface: str | None = None
+    port_range: tuple[int, int] | None = None
+    start_port: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    granted_ports: tuple[tuple[int, ...], ...] = ()
+    """For each node, on a platform that grants one port per rank and no more."""
+    peers_are_known: bool = True
+    """False where each node is told only the master's address, as under torchrun."""
+
+
+@dataclass(frozen=True)
+class ServerJob:
+    with_gloo: bool = False
+    gloo_port: int | None = None
+    stage_devices: tuple[str, ...] = ()
+    """The kind of device of each heter stage."""
+
+
+@dataclass(frozen=True)
+class AutoMapping:
+    topology: str
+    is_mapped: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    grace: float = DEFAULT_GRACE
+    timeout: float | None = None
+    hang_timeout: float | None = None
+    lease: float | None = None
+    node_timeout: float = DEFAULT_NODE_TIMEOUT
+    log_cap: int = DEFAULT_LOG_CAP
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: Command
+    hosts: tuple[Host, ...]
+    directory: str
+    """The working directory on the head."""
+    local_node: int | None = None
+    """Set when there is no SSH: only this node's share runs, on this machine."""
+    name: str | None = None
+    nproc_per_node: int | Literal["gpu", "cpu", "auto"] | None = None
+    members: tuple[Member, ...] = ()
+    """In rank order. Empty for a collective job whose size follows from the nodes."""
+    devices: Devices = Devices()
+    network: Network = Network()
+    limits: Limits = Limits()
+    python: str | None = None
+    head_python: str | None = None
+    setup: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    workdir: str | None = None
+    sync: Literal["auto", "always", "never"] = "auto"
+    sync_limit: int = DEFAULT_SYNC_LIMIT
+    backend: str | None = None
+    servers: ServerJob | None = None
+    mapping: AutoMapping | None = None
+    role_args: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    template: bool = False
+    with_coverage: bool = False
+    log_dir: str | None = None
+    is_bare: bool = False
+    """The platform has set the framework's variables already, so the script runs once as it is."""
+
+    @property
+    def started_nodes(self) -> list[int]:
+        return list(range(len(self.hosts))) if self.local_node is None else [self.local_node]
