@@ -1,0 +1,22 @@
+"""Job ids that can be said aloud. The digits keep apart the jobs of heads that share a node."""
+
+from __future__ import annotations
+
+import random
+
+_QUALITIES = """amber bold brisk calm civil clear cosy crisp deft eager early fair fleet fond frank gentle glad
+grand hardy hazy humble jolly keen kind level lively lucid mellow merry mild neat nimble noble plain plucky
+proud quick quiet rapid ready rosy royal sharp shy silent sleek snowy solid spry steady stout sunny swift
+tidy tough trusty vivid warm wise witty young zesty"""
+_ANIMALS = """badger beaver bison camel crane deer dingo dove eagle egret elk falcon ferret finch fox gecko
+goose hare hawk heron ibex ibis jackal koala lark lemur llama lynx magpie marten mole moose newt orca osprey
+otter owl panda puffin puma quail rabbit raven robin salmon seal shrew sloth stoat stork swan tapir tern
+tiger toad trout turtle vole walrus whale wolf wren yak zebra"""
+
+
+def new_job_id() -> str:
+    # Not the shared generator, which a training script that calls us may have seeded.
+    chance = random.SystemRandom()
+    return (
+        f"{chance.choice(_QUALITIES.split())}-{chance.choice(_ANIMALS.split())}-{chance.getrandbits(16):04x}"
+    )

@@ -1,0 +1,69 @@
+"""Turning the chunks of one rank's stream into whole lines."""
+
+from __future__ import annotations
+
+# A longer line is broken, so that a rank which never ends its line cannot fill the viewer's memory.
+LONGEST_LINE = 1 << 20
+
+
+def _whole_characters(data: bytes, most: int) -> int:
+    """How many of the first `most` bytes to take without splitting a UTF-8 character."""
+    end = min(most, len(data))
+    for start in range(end - 1, max(end - 4, -1), -1):
+        lead = data[start]
+        if lead < 0x80:
+            break
+        if lead >= 0xC0:
+            return start if start + (2 if lead < 0xE0 else 3 if lead < 0xF0 else 4) > end else end
+    return end
+
+
+def _last_drawing(line: bytes) -> bytes:
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+class LineAssembler:
+    """A progress bar redraws its line after a carriage return. Only its last state becomes a line."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+        self._shown: bytes | None = None
+        self.is_redrawn = False
+
+    @property
+    def unfinished(self) -> bytes:
+        line = _last_drawing(self._partial)
+        line = line[: _whole_characters(line, len(line))]
+        return b"" if line == self._shown else line
+
+    def feed(self, data: bytes) -> bytes:
+        """The lines that are now complete, each with its newline."""
+        lines, newline, self._partial = (self._partial + data).rpartition(b"\n")
+        lines += newline
+        if b"\r" in lines:
+            lines = b"\n".join(map(_last_drawing, lines.split(b"\n")))
+        if lines:
+            if self._shown is not None:
+                lines = lines.removeprefix(self._shown + b"\n")
+            self._shown, self.is_redrawn = None, False
+        if (redraw := self._partial.rstrip(b"\r").rfind(b"\r")) >= 0:
+            self._partial, self.is_redrawn = self._partial[redraw + 1 :], True
+        if self._partial.endswith(b"\r\r"):
+            self._partial = self._partial.rstrip(b"\r") + b"\r"
+        while len(self._partial) > LONGEST_LINE:
+            end = _whole_characters(self._partial, LONGEST_LINE)
+            lines, self._partial = lines + self._partial[:end] + b"\n", self._partial[end:]
+        return lines
+
+    def flush(self, *, is_last: bool = False) -> bytes:
+        """The unfinished line as a line of its own. If its newline follows, that adds nothing."""
+        line = self.unfinished
+        if is_last and _last_drawing(self._partial) != self._shown:
+            line = _last_drawing(self._partial)
+        if not line:
+            return b""
+        if self.is_redrawn or self._partial.endswith(b"\r"):
+            self._shown = line
+        else:
+            self._partial, self._shown = self._partial[len(line) :], b""
+        return line + b"\n"
