@@ -1,0 +1,1 @@
+"""Launching a job and seeing it through: links to the nodes, the controller, state and verdict."""

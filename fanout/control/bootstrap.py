@@ -1,0 +1,81 @@
+"""Getting the agent to run on a node that has nothing of ours.
+
+1. The remote command prints READY and reads one line of shell. It is the same text for every job,
+   and means the same to bash, tcsh and fish.
+2. That line tries each Python until one is new enough to run the first stage.
+3. The first stage reads the agent's modules, prints RUNNING, and from then on all bytes are frames.
+"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+READY = b"<fanout-ready>\n"
+RUNNING = b"<fanout-running>\n"
+NO_PYTHON = "<fanout-no-python>"
+
+_SHELL_PROGRAM = 'echo "<fanout-ready>"; IFS= read -r line; eval "$line"'
+REMOTE_COMMAND = f"exec /bin/sh -c '{_SHELL_PROGRAM}' fanout-relay"
+LOCAL_COMMAND = ("/bin/sh", "-c", _SHELL_PROGRAM, "fanout-relay")
+
+_TOO_OLD = 97
+
+# A buffered read could swallow frames that follow the payload, so the length is read exactly.
+_FIRST_STAGE = """\
+import sys
+if sys.version_info < (3, 8): sys.exit({too_old})
+import os, select, zlib, json
+from importlib.machinery import ModuleSpec
+data = b""
+while len(data) < {size}:
+    select.select([0], [], [])
+    data += os.read(0, {size} - len(data)) or sys.exit(1)
+sources = json.loads(zlib.decompress(data))
+class Importer:
+    def find_spec(self, name, path, target=None):
+        return ModuleSpec(name, self, is_package=name.count(".") < 2) if name in sources else None
+    def create_module(self, spec): pass
+    def exec_module(self, module):
+        exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Importer())
+from fanout.agent.relay import main
+os.write(1, {running!r})
+main()
+"""
+
+
+@cache
+def agent_payload() -> bytes:
+    """Read once, so that a controller keeps sending its own version after fanout is upgraded."""
+    sources = {"fanout": ""}
+    for file in resources.files("fanout.agent").iterdir():
+        if file.name.endswith(".py"):
+            module = f"fanout.agent.{file.name[:-3]}".removesuffix(".__init__")
+            sources[module] = file.read_text(encoding="utf-8")
+    return zlib.compress(json.dumps(sources).encode("ascii"))
+
+
+def _quote_path(path: str) -> str:
+    return f'"$HOME"/{shlex.quote(path[2:])}' if path.startswith("~/") else shlex.quote(path)
+
+
+def start_message(trainer_pythons: Sequence[str], *, is_local: bool) -> bytes:
+    """All that follows READY. The trainer's Python serves where the system's is missing or too old."""
+    payload = agent_payload()
+    stage = _FIRST_STAGE.format(too_old=_TOO_OLD, size=len(payload), running=RUNNING)
+    pythons = [sys.executable] if is_local else ["python3", "/usr/bin/python3", *trainer_pythons, "python"]
+    names = " ".join(_quote_path(python) for python in pythons if "\n" not in python)
+    # -I keeps the working directory and PYTHONPATH from shadowing the standard library.
+    # Python 2 refuses that option with status 2; 126 and 127 are the shell's "cannot run".
+    line = (
+        f'for p in {names}; do command -v "$p" >/dev/null || continue; '
+        f'"$p" -I -S -X utf8 -c {shlex.quote(f"exec({stage!r})")} fanout-agent; '
+        f"case $? in 2|{_TOO_OLD}|126|127) ;; *) exit;; esac; done; echo '{NO_PYTHON}' >&2\n"
+    )
+    return line.encode("utf-8", "surrogateescape") + payload

@@ -1,0 +1,71 @@
+"""What viewers may ask of the controller."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fanout.agent.frames import Message
+from fanout.control.follower import Follower
+from fanout.control.viewers import Viewer
+
+if TYPE_CHECKING:
+    from fanout.control.controller import Controller
+
+
+def _keeps_waiting(follower: Follower, op: str) -> bool:
+    if follower.link is None or follower.mirror.is_stalled:
+        return False
+    if follower.node.is_over:
+        return True  # Its last output is on the way, and then the job may have ended.
+    return op == "settle" or (op == "fetch" and follower.received < follower.backlog_end)
+
+
+class Commands:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._waiting: list[tuple[Viewer, Message]] = []
+        self.is_dismissed = False
+
+    def hear(self, viewer: Viewer, command: Message) -> None:
+        """On the viewer's thread."""
+        self._controller.post(partial(self._obey, viewer, command))
+
+    def answer_waiting(self) -> None:
+        """A request is answered once every node has been heard from, or has been tried in vain."""
+        followers = (
+            [one for one in self._controller.followers if not one.node.is_drained] if self._waiting else []
+        )
+        if not all(one.has_caught_up for one in followers):
+            return
+        for viewer, command in list(self._waiting):
+            if not any(_keeps_waiting(follower, command["op"]) for follower in followers):
+                self._waiting.remove((viewer, command))
+                answer = self._signal(command["name"]) if command["op"] == "signal" else {}
+                self._controller.viewers.tell(viewer, {"reply": command["id"], **answer})
+
+    def _obey(self, viewer: Viewer, command: Message) -> None:
+        controller, op = self._controller, command["op"]
+        if op in ("hello", "stop"):
+            for follower in controller.followers:
+                if not follower.node.is_drained:
+                    follower.try_now()
+        if op == "stop" and controller.state.ended_at is None:
+            grace = controller.request.spec.limits.grace if command["grace"] is None else command["grace"]
+            controller.record({"kind": "stop", "reason": "user", "grace": grace})
+        elif op == "dismiss":
+            self.is_dismissed = True
+        elif op in ("catch_up", "fetch", "settle", "signal"):
+            self._waiting.append((viewer, command))
+        elif "id" in command:
+            refusal = "this job's controller is from an older fanout, which cannot do that"
+            controller.viewers.tell(viewer, {"reply": command["id"], "refusal": refusal})
+
+    def _signal(self, name: str) -> Message:
+        missed = []
+        for follower in self._controller.followers:
+            if follower.attempt is self._controller.state.attempt and not follower.node.is_over:
+                follower.tell({"op": "signal", "name": name})
+                if follower.link is None:
+                    missed.append(follower.node.host.label)
+        return {"missed": missed}

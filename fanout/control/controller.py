@@ -1,0 +1,183 @@
+"""The one process that runs a job from the head. It is disposable: all it knows is in the event log.
+
+Everything here happens on the main thread. Other threads hand it work through `post`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+
+import msgspec
+
+from fanout.agent.frames import Message
+from fanout.control import commit, policy
+from fanout.control.attempts import Attempts
+from fanout.control.commands import Commands
+from fanout.control.fleet import answer_or_none
+from fanout.control.follower import Follower
+from fanout.control.plain_logs import PlainLogs
+from fanout.control.prepare import Prepared
+from fanout.control.request import load_request
+from fanout.control.state import AttemptState, apply, fold
+from fanout.control.summary import save_summary
+from fanout.control.verdict import Verdict
+from fanout.control.viewers import Viewers
+from fanout.control.watch import Watch
+from fanout.store.event_log import EventLog
+from fanout.store.job_folder import JobFolder
+from fanout.store.mirror import Mirror
+
+_TICK_SECONDS = 0.25
+# After that, a node that was lost is cleaned by the next command that names the job.
+_LINGER_SECONDS = 24 * 3600.0
+_INTENTS = ("planned", "stop", "again", "ended")
+
+
+class Controller:
+    def __init__(self, folder: JobFolder, listener: socket.socket) -> None:
+        self.folder = folder
+        self.request = load_request(folder)
+        self._log = EventLog(folder.events)
+        self.state = fold(folder.id, self._log.events)
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._commands = Commands(self)
+        self.viewers = Viewers(listener, self._log.events, self._commands.hear)
+        self.fleet = self.request.open_fleet(self.viewers)
+        self.followers: list[Follower] = []
+        self.attempts = Attempts(self)
+        self._watch = Watch(self)
+        self._plain_logs = PlainLogs(folder, self.request.spec, self.state, self.warn)
+        self._is_saved = True
+        self._began = time.time()
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._inbox.put(action)
+
+    def in_background(self, work: Callable[[], Callable[[], object]]) -> None:
+        """`work` returns what to do next on the main thread. Its bugs end the controller, as ours would."""
+
+        def run() -> None:
+            try:
+                self.post(work())
+            except BaseException as error:
+                self.post(partial(_raise, error))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def record(self, event: Message) -> None:
+        """An intent reaches the disk before anything is done about it."""
+        event = {"time": time.time(), **event}
+        self._log.append(event)
+        apply(self.state, event)
+        if event["kind"] in _INTENTS:
+            self._save(durably=True)
+        if event["kind"] in ("stop", "released"):
+            for follower in self.followers:
+                follower.send_intents()
+
+    def warn(self, text: str, host: str = "") -> None:
+        self.record({"kind": "note", "level": "warning", "host": host, "text": text})
+
+    def run(self, *, may_launch: bool) -> None:
+        # Whoever started us has already connected, and must be known before there is a question to ask.
+        self.viewers.has_been_greeted.wait(2)
+        for attempt in self.state.attempts:
+            for follower in self._follow(attempt):
+                follower.connect()
+        self.attempts.resume(may_launch=may_launch)
+        next_tick = 0.0
+        while not self._is_done():
+            self._work_off_inbox(next_tick - time.monotonic())
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK_SECONDS
+                self._watch.tick()
+                self._plain_logs.write_some()
+            self._advance()
+            self._save()
+            self.viewers.publish_events()
+            self._commands.answer_waiting()
+        self._tidy_up()
+
+    def start_attempt(self, prepared: Prepared) -> None:
+        limit, first = prepared.spec.limits.timeout, self.state.attempts[:1]
+        time_left = None if limit is None else max(limit - sum(time.time() - one.time for one in first), 0)
+        for note in prepared.plan.notes:
+            if note not in self.state.notes:
+                self.record({"kind": "note", **asdict(note)})
+        self.record(commit.planned_event(prepared))
+        followers = {follower.node.index: follower for follower in self._follow(self.state.attempts[-1])}
+        shared = commit.shared_part(prepared)
+        for node, order in commit.node_orders(prepared, self.folder.created, time_left):
+            followers[node].commit(prepared.links[node], order, shared)
+
+    def end(self, verdict: Verdict) -> None:
+        self._plain_logs.write_all()
+        self.record({"kind": "ended", "verdict": msgspec.to_builtins(verdict)})
+        self.viewers.show_progress(None)
+        with contextlib.suppress(OSError):
+            save_summary(self.folder, self.request.spec, self.state)
+
+    def _follow(self, attempt: AttemptState) -> list[Follower]:
+        followers = [
+            Follower(self, attempt, node, Mirror(self.folder.output(attempt.number, node.index)))
+            for node in attempt.nodes.values()
+            if not node.is_drained
+        ]
+        self.followers += followers
+        return followers
+
+    def _work_off_inbox(self, wait: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._inbox.get(timeout=max(wait, 0))()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get_nowait()()
+
+    def _advance(self) -> None:
+        attempt = self.state.attempt
+        if self.state.ended_at is not None:
+            return
+        if attempt and not self.state.next_attempt and not attempt.is_closed:
+            due = policy.next_intent(attempt, self.request.spec)
+            if due and due.at <= time.time():
+                self.record(due.event)
+        else:
+            self.attempts.advance()
+
+    def _save(self, *, durably: bool = False) -> None:
+        was_saved, self._is_saved = self._is_saved, self._log.save(durably=durably)
+        if was_saved and not self._is_saved:
+            self.warn(f"cannot write to {self.folder.path}; the job goes on, and its record follows later")
+
+    def _is_done(self) -> bool:
+        if self.state.ended_at is None:
+            return False
+        has_lingered = time.time() - max(self.state.ended_at, self._began) > _LINGER_SECONDS
+        return (self.state.is_settled and self._is_saved) or has_lingered or self._commands.is_dismissed
+
+    def _tidy_up(self) -> None:
+        """The nodes' copies go only once the head's are safely on disk."""
+        self._plain_logs.write_all()
+        discards = []
+        with contextlib.suppress(OSError):
+            save_summary(self.folder, self.request.spec, self.state)
+            if self._log.save(durably=True):
+                for follower in self.followers:
+                    link = self.fleet.link(follower.node.host.label)
+                    if link and follower.node.is_drained and not follower.node.survivors:
+                        follower.mirror.make_durable()
+                        discards.append(link.request("discard", **follower.attempt.address_of(follower.node)))
+        for discard in discards:
+            answer_or_none(discard)
+        self.viewers.finish(patience=5)
+        self.fleet.close()
+
+
+def _raise(error: BaseException) -> None:
+    raise error

@@ -1,0 +1,187 @@
+"""Following one node through one attempt: mirroring its journal, and getting back to it when cut off."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import asdict
+from functools import partial
+from typing import Protocol
+
+from fanout.agent.frames import Message
+from fanout.control.fleet import Fleet
+from fanout.control.link import Link, NodeFault
+from fanout.control.state import AttemptState, NodeState
+from fanout.control.viewers import Viewers
+from fanout.errors import Problem
+from fanout.store.mirror import Mirror
+from fanout.transport.base import ConnectError
+
+_FIRST_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 10.0
+# Failed logins in a row get a head banned, so these wait for a viewer, who may bring an agent.
+_LOGIN_RETRY_SECONDS = 600.0
+
+
+class Owner(Protocol):
+    """The controller. Only `post` and `viewers` may be used from other threads."""
+
+    fleet: Fleet
+    viewers: Viewers
+
+    def post(self, action: Callable[[], object]) -> None: ...
+
+    def record(self, event: Message) -> None: ...
+
+
+class Follower:
+    def __init__(self, owner: Owner, attempt: AttemptState, node: NodeState, mirror: Mirror) -> None:
+        self.attempt = attempt
+        self.node = node
+        self.mirror = mirror
+        self.link: Link | None = None
+        self.retry_at: float | None = None
+        self.has_caught_up = False
+        """Whether the node has been heard from, or tried in vain, since this was last cleared."""
+        self.last_output = time.monotonic()
+        self.received = 0
+        self.backlog_end = 0
+        """How far the node's output went when we last attached to it."""
+        self._owner = owner
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._last_contact = attempt.time
+
+    def commit(self, link: Link, order: Message, shared: bytes) -> None:
+        self._take_over(link)
+        started = link.request("commit", shared, order=order, **self.attempt.address_of(self.node))
+        started.add_done_callback(
+            lambda answer: self._owner.post(partial(self._attached, link, answer, True))
+        )
+
+    def connect(self) -> None:
+        self.retry_at = None
+
+        def report(_: int, result: Link | ConnectError) -> None:
+            self._owner.post(partial(self._connected, result))
+
+        threading.Thread(
+            target=self._owner.fleet.connect, args=([self.node.host], report), daemon=True
+        ).start()
+
+    def try_now(self) -> None:
+        if self.link is None:
+            self.has_caught_up = False
+            if self.retry_at is not None:
+                self.connect()
+
+    def send_intents(self) -> None:
+        """Again after every reconnection. A supervisor does nothing twice."""
+        stop = self.attempt.stop
+        if stop or self.node.is_set_aside:
+            # A node that missed the stop still gets the whole grace, unless someone cut that short.
+            self.tell({"op": "stop", "grace": max(stop.grace, 0) if stop else 0})
+        elif self.attempt.is_released:
+            self.tell({"op": "release", "wave": 1})
+
+    def tell(self, command: Message) -> None:
+        if self.link and not self.node.is_over:
+            self.link.send("tell", command=command, attempt=self.attempt.number)
+
+    def set_aside(self, why: str, *, is_lost: bool = False) -> None:
+        self._record("set_aside", why=why, is_lost=is_lost)
+
+    def retry_mirror(self) -> None:
+        if self.link and (written := self.mirror.retry()):
+            self._acknowledge(self.link, written)
+            if not self.mirror.is_stalled:
+                # The node's "drained" may have come, and been ignored, while the mirror was behind.
+                self._connected(self.link)
+
+    def _record(self, kind: str, **fields: object) -> None:
+        self._owner.record({"kind": kind, "attempt": self.attempt.number, "node": self.node.index, **fields})
+
+    def _take_over(self, link: Link) -> None:
+        is_new, self.link = link is not self.link, link
+        link.listeners[self.attempt.number] = self._hear
+        if is_new:
+            link.closed.add_done_callback(
+                lambda closed: self._owner.post(partial(self._lost_link, link, closed))
+            )
+
+    def _connected(self, result: Link | ConnectError) -> None:
+        if isinstance(result, ConnectError):
+            self._unreachable(result.problem, needs_login=result.needs_login)
+            return
+        self._take_over(result)
+        self.received = self.mirror.resume_offset()
+        position = {"events": self.node.events_seen, "offset": self.received}
+        attached = result.request("attach", **position, **self.attempt.address_of(self.node))
+        attached.add_done_callback(
+            lambda answer: self._owner.post(partial(self._attached, result, answer, False))
+        )
+        self.send_intents()
+
+    def _attached(self, link: Link, answer: Future[Message], was_commit: bool) -> None:
+        try:
+            self.backlog_end = answer.result()["output_end"]
+        except NodeFault as fault:
+            if fault.is_refusal and was_commit:
+                self._record("refused", problem=asdict(fault.problem))
+            else:
+                link.close(fault.problem)
+            return
+        self.has_caught_up, self._retry_seconds = True, _FIRST_RETRY_SECONDS
+        self._last_contact = time.time()
+        if self.node.unreachable:
+            self._record("reached")
+
+    def _lost_link(self, link: Link, closed: Future[Problem]) -> None:
+        if link is not self.link or self.node.is_drained:
+            return
+        self.link = None
+        was_working = self.node.unreachable is None and self.has_caught_up
+        if was_working:
+            self._last_contact = time.time() - (time.monotonic() - link.last_heard)
+        self._unreachable(closed.result(), needs_login=False)
+        if was_working:
+            self.try_now()
+
+    def _unreachable(self, problem: Problem, *, needs_login: bool) -> None:
+        if self.node.unreachable is None or (problem.what, needs_login) != (
+            self.node.unreachable.what,
+            self.node.needs_login,
+        ):
+            self._record(
+                "unreachable", problem=asdict(problem), needs_login=needs_login, since=self._last_contact
+            )
+        self.has_caught_up = True
+        self.retry_at = time.monotonic() + (_LOGIN_RETRY_SECONDS if needs_login else self._retry_seconds)
+        self._retry_seconds = min(self._retry_seconds * 2, _LONGEST_RETRY_SECONDS)
+
+    def _hear(self, link: Link, message: Message, blob: bytes) -> None:
+        """On the link's thread, so that output never waits for the controller's."""
+        if message["push"] == "output":
+            self.last_output = time.monotonic()
+            self._acknowledge(link, self.mirror.add(message["segment"], message["offset"], blob))
+            self.received = message["offset"] + len(blob)
+        else:
+            self._owner.post(partial(self._take_news, link, message))
+
+    def _acknowledge(self, link: Link, count: int) -> None:
+        if count:
+            link.send("acknowledge", bytes=count, attempt=self.attempt.number)
+            self._owner.viewers.announce_output(self.attempt.number, self.node.index)
+
+    def _take_news(self, link: Link, message: Message) -> None:
+        if message["push"] == "events":
+            for number, event in enumerate(message["events"], message["first"]):
+                if number == self.node.events_seen:
+                    self._record("journal", event=event)
+        elif message["push"] == "over" and not self.node.is_over:
+            # Seen as it happened, or found on coming back?
+            since = time.time() if self.has_caught_up and not self.node.unreachable else self._last_contact
+            self._record("over", since=since, **{key: message[key] for key in ("how", "survivors", "said")})
+        elif message["push"] == "drained" and not (self.node.is_drained or self.mirror.is_stalled):
+            self._record("drained")

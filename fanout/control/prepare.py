@@ -1,0 +1,209 @@
+"""The first phase of a launch: everything that can go wrong before any process of the job exists."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from fanout.agent.frames import Message
+from fanout.control.code import CodeDelivery, Delivery
+from fanout.control.fleet import Fleet, gather
+from fanout.control.link import Link
+from fanout.control.progress import Countdown, Reporter
+from fanout.control.reachability import prove_addresses
+from fanout.errors import LaunchError, Problem
+from fanout.plan.addresses import Address, interface_of, permitted_interfaces
+from fanout.plan.facts import REPORTED_VARIABLES, NodeFacts
+from fanout.plan.layout import Site
+from fanout.plan.model import Attempt, Plan, Unfit
+from fanout.plan.placement import Placement, device_choice, members_by_node, place
+from fanout.plan.planner import make_plan
+from fanout.plan.ports import PortNeed, port_needs, service_nodes
+from fanout.plan.secrets import mask_text, secret_values
+from fanout.plan.spec import JobSpec
+from fanout.transport.base import ConnectError
+
+# Above the node's own limits for --setup and nvidia-smi, whose messages are better than ours.
+_INSPECTION_PATIENCE = 200.0
+_SETUP_PATIENCE = 600.0
+
+
+@dataclass(frozen=True)
+class Prepared:
+    spec: JobSpec
+    plan: Plan
+    links: Mapping[int, Link]
+    facts: Mapping[int, NodeFacts]
+    delivery: Delivery
+
+
+def spec_secrets(spec: JobSpec) -> list[str]:
+    return secret_values([spec.env, *(host.env for host in spec.hosts)])
+
+
+def prepare(
+    spec: JobSpec, attempt: Attempt, fleet: Fleet, snapshot_path: Path | None, report: Reporter
+) -> Prepared:
+    """Raises LaunchError with the problems of all nodes. Closing the fleet undoes all that this does."""
+    try:
+        return _Preparation(spec, fleet, report).run(attempt, snapshot_path)
+    except LaunchError as error:
+        order = {host.label: index for index, host in enumerate(spec.hosts)}
+        problems = sorted(error.problems, key=lambda problem: order.get(problem.host, -1))
+        secrets = spec_secrets(spec)
+        raise LaunchError(replace(one, said=mask_text(one.said, secrets)) for one in problems) from None
+
+
+class _Preparation:
+    def __init__(self, spec: JobSpec, fleet: Fleet, report: Reporter) -> None:
+        self._spec = spec
+        self._fleet = fleet
+        self._report = report
+        self._members = members_by_node(spec)
+        self._services = service_nodes(spec)
+        self._problems: list[Problem] = []
+        self._links: dict[int, Link] = {}
+
+    def run(self, attempt: Attempt, snapshot_path: Path | None) -> Prepared:
+        spec = self._spec
+        facts = self._inspect()
+        placed = self._place(facts)
+        needs_proof = len({known.network_stack for known in facts.values()}) > 1
+        reserving = {
+            node: self._links[node].request(
+                "reserve",
+                ports=[need.fixed for need in needs],
+                range=spec.network.port_range,
+                beacon=needs_proof,
+            )
+            for node, (_, needs) in placed.items()
+        }
+        code = CodeDelivery(spec, snapshot_path, self._report)
+        self._problems += code.decide(self._links, facts)
+        reserved = gather(reserving, self._problems)
+        if self._problems:
+            raise LaunchError(self._problems)
+
+        if len(facts) == len(spec.hosts):
+            addresses = prove_addresses(spec, self._links, facts, reserved, self._report)
+        else:
+            addresses = _given_addresses(spec, facts)
+        delivery = code.deliver(self._links)
+
+        sites = []
+        for node, address in enumerate(addresses):
+            if node in facts:
+                ports, workdir = reserved[node]["ports"], delivery.workdirs[node]
+                sites.append(Site(facts[node], *placed[node], ports, address, workdir))
+            else:
+                sites.append(self._presumed_site(node, next(iter(facts.values())), address))
+        plan = make_plan(spec, attempt, sites)
+        return Prepared(
+            spec, replace(plan, notes=(*plan.notes, *delivery.notes)), self._links, facts, delivery
+        )
+
+    def _inspect(self) -> dict[int, NodeFacts]:
+        nodes = self._spec.started_nodes
+        hosts = [self._spec.hosts[node] for node in nodes]
+        countdown = Countdown(self._report, "connecting", (host.label for host in hosts))
+        asked: dict[int, Future[Message]] = {}
+
+        def ask(index: int, result: Link | ConnectError) -> None:
+            if isinstance(result, ConnectError):
+                self._problems.append(result.problem)
+                countdown.finish(hosts[index].label)
+                return
+            self._links[nodes[index]] = result
+            asked[nodes[index]] = result.request("inspect", **self._inspection(nodes[index]))
+            asked[nodes[index]].add_done_callback(lambda _: countdown.finish(result.host))
+
+        self._fleet.connect(hosts, ask)
+        answers = gather(dict(sorted(asked.items())), self._problems)
+        return {node: msgspec.convert(answer["facts"], NodeFacts) for node, answer in answers.items()}
+
+    def _pythons(self, node: int) -> list[str]:
+        spec = self._spec
+        if chosen := spec.hosts[node].python or spec.python:
+            return [chosen]
+        if spec.setup:
+            return ["python", "python3"]
+        return [*([spec.head_python] if spec.head_python else []), "python3", "python"]
+
+    def _inspection(self, node: int) -> Message:
+        spec, host = self._spec, self._spec.hosts[node]
+        env = {**spec.env, **host.env}
+        choice = device_choice(spec, node, self._members[node]) or ""
+        return {
+            "patience": _INSPECTION_PATIENCE + (_SETUP_PATIENCE if spec.setup else 0),
+            "env": env,
+            "setup": spec.setup,
+            "workdir": host.workdir or spec.workdir or spec.directory,
+            "pythons": self._pythons(node),
+            "program": spec.command.target,
+            "is_script": spec.command.kind != "program",
+            "report": [*REPORTED_VARIABLES, *env],
+            "wants_gpus": spec.devices.kind == "gpu" and spec.devices.check and choice.lower() != "none",
+            "wants_mig": "MIG-" in choice.upper(),
+            "wants_interfaces": len(spec.hosts) > 1
+            or bool(spec.network.interface or host.interface or host.addr),
+        }
+
+    def _place(self, facts: Mapping[int, NodeFacts]) -> dict[int, tuple[Placement, list[PortNeed]]]:
+        spec, placed = self._spec, {}
+        for node, known in facts.items():
+            host = spec.hosts[node]
+            if known.python is None and (spec.command.kind != "program" or host.python or spec.python):
+                what = f"there is no interpreter {' or '.join(self._pythons(node))}"
+                self._problems.append(Problem(host.label, what, hint="name the node's own with --python"))
+            try:
+                permitted_interfaces(host, spec.network.interface, known)
+            except Unfit as unfit:
+                self._problems.append(unfit.on(host.label))
+            try:
+                placement = place(spec, node, self._members[node], known)
+                placed[node] = (placement, port_needs(spec, node, placement, self._services))
+            except Unfit as unfit:
+                self._problems.append(unfit.on(host.label))
+        return placed
+
+    def _presumed_site(self, node: int, own: NodeFacts, address: Address) -> Site:
+        """Without SSH, another node is taken to be like this one, and its ports are all fixed."""
+        spec, facts = self._spec, own
+        if spec.hosts[node].gpus or spec.mapping:
+            spec, facts = replace(spec, devices=replace(spec.devices, check=False)), replace(own, env={})
+        try:
+            placement = place(spec, node, self._members[node], facts)
+            needs = port_needs(spec, node, placement, self._services)
+        except Unfit as unfit:
+            raise LaunchError([unfit.on(spec.hosts[node].label)]) from None
+        return Site(facts, placement, needs, [need.fixed or 0 for need in needs], address, own.workdir)
+
+
+def _given_addresses(spec: JobSpec, facts: Mapping[int, NodeFacts]) -> list[Address]:
+    addresses = [Address(host.addr or host.name, None) for host in spec.hosts]
+    for node, known in facts.items():
+        host, interface = spec.hosts[node], None
+        if host.interface or spec.network.interface:
+            interface = permitted_interfaces(host, spec.network.interface, known)[0].name
+        else:
+            with contextlib.suppress(OSError, UnicodeError):
+                interface = _own_interface(spec, node, known)
+        addresses[node] = replace(addresses[node], interface=interface)
+    return addresses
+
+
+def _own_interface(spec: JobSpec, node: int, facts: NodeFacts) -> str | None:
+    """The one with this node's address, or else the one through which the kernel would reach a peer."""
+    names = [host.addr or host.name for host in spec.hosts]
+    if spec.network.peers_are_known and (own := interface_of(socket.gethostbyname(names[node]), facts)):
+        return own
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        # Connecting a datagram socket only looks up the route. Nothing is sent.
+        route.connect((names[1 if node == 0 and spec.network.peers_are_known else 0], 9))
+        return interface_of(route.getsockname()[0], facts)

@@ -1,0 +1,56 @@
+"""Everything that a controller needs to run a job, as stored in its folder."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from fanout.control.fleet import PING_SECONDS, Fleet
+from fanout.errors import UsageError
+from fanout.plan.spec import JobSpec
+from fanout.store.home import private_folder
+from fanout.store.job_folder import JobFolder
+from fanout.store.job_ids import new_job_id
+from fanout.transport.base import Prompter, SshOptions
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    spec: JobSpec
+    ssh: SshOptions | None
+
+    def open_fleet(self, prompter: Prompter) -> Fleet:
+        limits = self.spec.limits
+        # Several pings must fit into each limit that the silence between them counts against.
+        ping_seconds = min(PING_SECONDS, limits.node_timeout / 10, (limits.lease or 60) / 4)
+        return Fleet(self.ssh, prompter, (self.spec.python, self.spec.head_python), ping_seconds)
+
+
+def create_job(request: JobRequest) -> JobFolder:
+    if request.spec.log_dir:
+        try:
+            os.makedirs(request.spec.log_dir, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"--log-dir: cannot make {request.spec.log_dir}: {error.strerror}") from None
+    jobs = private_folder("jobs")
+    while True:
+        folder = JobFolder(jobs / new_job_id())
+        try:
+            folder.create(request.spec.name, time.time(), msgspec.to_builtins(request))
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UsageError(
+                f"cannot write in {jobs}: {error.strerror}", "make room, or set FANOUT_HOME"
+            ) from None
+        return folder
+
+
+def load_request(folder: JobFolder) -> JobRequest:
+    try:
+        return msgspec.convert(folder.read_request(), JobRequest)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the folder of job {folder.id} is damaged: {error}") from None

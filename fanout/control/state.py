@@ -1,0 +1,331 @@
+"""A job's state, as a fold of its events. The controller and every viewer compute the same one.
+
+Times are on the head's clock. An event of an unknown kind is skipped, so that versions can mix.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from fanout.agent.folders import attempt_name
+from fanout.agent.frames import Message
+from fanout.agent.ranks import blames_a_peer
+from fanout.errors import Problem
+from fanout.hosts.host import Host
+from fanout.plan.model import Note
+from fanout.plan.spec import Role
+
+StopReason = Literal["user", "done", "failure", "timeout", "hang", "restart", "resize"]
+
+
+@dataclass
+class Exit:
+    time: float
+    code: int
+    """Negative for a signal."""
+    signalled: bool
+    """Whether fanout had asked it to stop."""
+    killed: bool
+    out_of_memory: bool = False
+    stdout: str = ""
+    stderr: str = ""
+    stdout_at: float = 0.0
+    stderr_at: float = 0.0
+    traceback_at: float | None = None
+
+
+@dataclass
+class RankState:
+    rank: int
+    role: Role
+    role_rank: int
+    node: int
+    devices: tuple[str, ...]
+    endpoint: str
+    is_awaited: bool
+    pid: int | None = None
+    exit: Exit | None = None
+
+
+@dataclass
+class NodeState:
+    index: int
+    host: Host
+    address: str
+    ssh_endpoint: tuple[str, int]
+    state_root: str
+    workdir: str
+    project: str | None
+    clock_offset: float
+    picked_ports: tuple[int, ...]
+    events_seen: int = 0
+    stopping: tuple[str, float] | None = None
+    """Why and when the node began to stop its ranks."""
+    taken_ports: tuple[int, ...] = ()
+    survivors: tuple[str, ...] = ()
+    is_over: bool = False
+    """Its supervisor has gone, and the node has been searched for leftovers."""
+    is_drained: bool = False
+    """All its output is on the head."""
+    is_set_aside: bool = False
+    """The job may end without it: it is lost, or the head has no room for its output."""
+    unreachable: Problem | None = None
+    unreachable_since: float = 0.0
+    needs_login: bool = False
+    failed_to_start: Problem | None = None
+    loss: tuple[float, Problem] | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.is_drained or self.is_set_aside
+
+
+@dataclass
+class Stop:
+    time: float
+    reason: StopReason
+    grace: float
+    detail: str = ""
+
+
+@dataclass
+class AttemptState:
+    job: str
+    number: int
+    restarts: int
+    time: float
+    good_codes: tuple[int, ...]
+    has_all_trainers: bool
+    """False where --node-rank starts only a share of the job."""
+    nodes: dict[int, NodeState]
+    ranks: dict[int, RankState]
+    started: int = 0
+    unheard_servers: int = 0
+    is_released: bool = False
+    unfinished_trainers: int = 0
+    failures: list[RankState] = field(default_factory=list)
+    """Ranks that ended badly by themselves, as they became known."""
+    early_servers: list[RankState] = field(default_factory=list)
+    """Servers that exited by themselves with status 0."""
+    first_fault_at: float | None = None
+    """When the first thing went wrong that is not merely a rank missing its peer."""
+    stop: Stop | None = None
+    stacks: str = ""
+
+    @property
+    def is_closed(self) -> bool:
+        return all(node.is_closed for node in self.nodes.values())
+
+    @property
+    def is_settled(self) -> bool:
+        return all(node.is_drained for node in self.nodes.values())
+
+    @property
+    def is_mapping_search(self) -> bool:
+        """Only that first phase may end well with a status other than 0."""
+        return self.good_codes != (0,)
+
+    def address_of(self, node: NodeState) -> Message:
+        """What names this attempt's folder to a node's relay."""
+        name = attempt_name(self.job, node.index, self.number)
+        return {"attempt": self.number, "root": node.state_root, "name": name}
+
+    def note_fault(self, time: float) -> None:
+        self.first_fault_at = min(self.first_fault_at or time, time)
+
+
+@dataclass
+class JobState:
+    id: str
+    attempts: list[AttemptState] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    user_stop: Stop | None = None
+    next_attempt: Message | None = None
+    """The intent to launch again, until that attempt is planned."""
+    relaunches: list[Message] = field(default_factory=list)
+    """For each attempt but the last, why another followed and how it ended."""
+    launch_problems: tuple[Problem, ...] = ()
+    mapping: str | None = None
+    ended_at: float | None = None
+    verdict: Message | None = None
+
+    @property
+    def attempt(self) -> AttemptState | None:
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def is_settled(self) -> bool:
+        """Ended, with nothing left to do on any node."""
+        return self.ended_at is not None and all(attempt.is_settled for attempt in self.attempts)
+
+    @property
+    def phase(self) -> str:
+        attempt = self.attempt
+        if self.verdict:
+            return str(self.verdict["outcome"])
+        if self.user_stop:
+            return "stopping"
+        if attempt is None:
+            return "starting"
+        if self.next_attempt:
+            return "restarting"
+        if attempt.stop:
+            return "stopping"
+        return "running" if attempt.started == len(attempt.ranks) else "starting"
+
+
+def fold(job: str, events: Iterable[Message]) -> JobState:
+    state = JobState(job)
+    for event in events:
+        apply(state, event)
+    return state
+
+
+def apply(state: JobState, event: Message) -> None:
+    kind, time = event["kind"], event["time"]
+    if "node" in event:
+        attempt = state.attempts[event["attempt"]]
+        _apply_to_node(state, attempt, attempt.nodes[event["node"]], event)
+    elif kind == "planned":
+        state.attempts.append(_new_attempt(state.id, event))
+        state.next_attempt, state.launch_problems = None, ()
+    elif kind == "note":
+        state.notes.append(msgspec.convert(event, Note))
+    elif kind == "stop":
+        stop = msgspec.convert(event, Stop)
+        if stop.reason == "user":
+            state.user_stop = _hasten(state.user_stop, stop)
+        if state.attempt and not state.next_attempt:
+            state.attempt.stop = _hasten(state.attempt.stop, stop)
+            state.attempt.stacks = state.attempt.stacks or event.get("stacks", "")
+    elif kind == "released":
+        state.attempts[event["attempt"]].is_released = True
+    elif kind == "again":
+        state.next_attempt, state.launch_problems = event, ()
+        state.relaunches[len(state.attempts) - 1 :] = [event]
+        state.mapping = event.get("mapping", state.mapping)
+    elif kind == "launch_failed":
+        state.launch_problems = msgspec.convert(event["problems"], tuple[Problem, ...])
+    elif kind == "ended":
+        state.ended_at, state.verdict, state.next_attempt = time, event["verdict"], None
+
+
+def _hasten(earlier: Stop | None, later: Stop) -> Stop:
+    """The first reason stands. A later stop can only shorten the wait."""
+    if earlier is None:
+        return later
+    grace = min(earlier.grace, later.time + later.grace - earlier.time)
+    return Stop(earlier.time, earlier.reason, grace, earlier.detail)
+
+
+def _new_attempt(job: str, event: Message) -> AttemptState:
+    nodes = {node.index: node for node in msgspec.convert(event["nodes"], list[NodeState])}
+    ranks = {rank.rank: rank for rank in msgspec.convert(event["ranks"], list[RankState])}
+    awaited = sum(rank.is_awaited for rank in ranks.values())
+    return AttemptState(
+        job,
+        event["attempt"],
+        event["restarts"],
+        event["time"],
+        tuple(event["good_codes"]),
+        event["has_all_trainers"],
+        nodes,
+        ranks,
+        unheard_servers=awaited,
+        is_released=not awaited,
+        unfinished_trainers=sum(rank.role == "trainer" for rank in ranks.values()),
+    )
+
+
+_LOSSES = {
+    "killed": "fanout's supervisor there was killed, and the ranks with it",
+    "rebooted": "it was rebooted",
+    "missing": "it came back without the job",
+    "terminated": "fanout's supervisor there was told to stop, as at a shutdown",
+}
+
+
+def _apply_to_node(state: JobState, attempt: AttemptState, node: NodeState, event: Message) -> None:
+    kind, time, label = event["kind"], event["time"], node.host.label
+    if kind == "journal":
+        node.events_seen += 1
+        _apply_journal(state, attempt, node, event["event"])
+    elif kind == "unreachable":
+        if node.unreachable is None:
+            node.unreachable_since = event["since"]
+        node.unreachable = msgspec.convert(event["problem"], Problem)
+        node.needs_login = event["needs_login"]
+    elif kind == "reached":
+        node.unreachable, node.needs_login = None, False
+    elif kind == "refused":
+        node.failed_to_start = msgspec.convert(event["problem"], Problem)
+        node.is_over = node.is_drained = True
+        attempt.note_fault(time)
+    elif kind == "over":
+        node.is_over = True
+        node.survivors = tuple(f"{one['name']} (pid {one['pid']})" for one in event["survivors"])
+        if event["how"] == "missing" and not node.events_seen:
+            node.failed_to_start = Problem(label, "the connection was lost before its ranks were started")
+            attempt.note_fault(time)
+        elif event["how"] != "finished" and _had_work_left(attempt, node):
+            node.loss = node.loss or (event["since"], Problem(label, _LOSSES[event["how"]], event["said"]))
+            attempt.note_fault(time)
+    elif kind == "drained":
+        node.is_drained = True
+    elif kind == "set_aside":
+        node.is_set_aside = True
+        if event["is_lost"] and node.unreachable and _had_work_left(attempt, node):
+            said = "\n".join(filter(None, (node.unreachable.what, node.unreachable.said)))
+            node.loss = (node.unreachable_since, Problem(label, event["why"], said))
+            attempt.note_fault(time)
+
+
+def _had_work_left(attempt: AttemptState, node: NodeState) -> bool:
+    return any(rank.node == node.index and rank.exit is None for rank in attempt.ranks.values())
+
+
+def _apply_journal(state: JobState, attempt: AttemptState, node: NodeState, event: Message) -> None:
+    kind, time, label = event["kind"], event["time"] - node.clock_offset, node.host.label
+    if kind == "started":
+        attempt.ranks[event["rank"]].pid = event["pid"]
+        attempt.started += 1
+    elif kind == "listening":
+        attempt.unheard_servers -= 1
+    elif kind == "unstartable":
+        node.failed_to_start = node.failed_to_start or Problem(label, event["error"])
+        attempt.note_fault(time)
+    elif kind == "exited":
+        clocked = {key: event[key] - node.clock_offset for key in _CLOCKED if event.get(key)}
+        _apply_exit(attempt, attempt.ranks[event["rank"]], msgspec.convert({**event, **clocked}, Exit))
+    elif kind == "stopping":
+        node.stopping = (event["reason"], time)
+        if event["reason"] == "terminated":
+            node.loss = (time, Problem(label, _LOSSES["terminated"]))
+        if event["reason"] in ("terminated", "timeout", "lease", "cut_off"):
+            attempt.note_fault(time)
+    elif kind == "short_of_space":
+        text = f"{event['folder']} is short of space, so output that the head has not fetched may be dropped"
+        state.notes.append(Note("warning", label, text))
+    elif kind == "finished":
+        node.taken_ports = tuple(event["taken_ports"])
+
+
+_CLOCKED = ("time", "stdout_at", "stderr_at", "traceback_at")
+
+
+def _apply_exit(attempt: AttemptState, rank: RankState, exit: Exit) -> None:
+    rank.exit = exit
+    if exit.signalled:
+        return
+    if exit.code not in attempt.good_codes:
+        attempt.failures.append(rank)
+        if not blames_a_peer(exit.stderr):
+            attempt.note_fault(exit.time)
+    elif rank.role == "trainer":
+        attempt.unfinished_trainers -= 1
+    elif rank.role == "server":
+        attempt.early_servers.append(rank)

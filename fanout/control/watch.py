@@ -1,0 +1,100 @@
+"""What the controller does by the clock: reconnecting, declaring nodes lost, noticing silence."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from fanout.control.follower import Follower
+from fanout.control.link import Link
+from fanout.control.state import AttemptState
+from fanout.control.witnesses import Inquiry
+
+if TYPE_CHECKING:
+    from fanout.control.controller import Controller
+
+# Long enough for a framework's imports on a cold network file system.
+_SERVER_WARNING_SECONDS = 60.0
+
+
+class Watch:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._limits = controller.request.spec.limits
+        self._inquiries: dict[Follower, Inquiry] = {}
+        self._summons: threading.Thread | None = None
+        self._warned: set[str] = set()
+        self._heard_at = self._last_tick = time.monotonic()
+
+    def tick(self) -> None:
+        open_followers = [one for one in self._controller.followers if not one.node.is_drained]
+        for follower in open_followers:
+            if follower.retry_at is not None and follower.retry_at <= time.monotonic():
+                follower.connect()
+            if follower.mirror.is_stalled:
+                self._see_to_full_disk(follower)
+            if follower.node.unreachable and not follower.node.is_set_aside:
+                self._see_to_unreachable(follower)
+            else:
+                self._inquiries.pop(follower, None)
+
+        attempt = self._controller.state.attempt
+        if attempt and not attempt.stop and not attempt.is_closed:
+            self._check_servers(attempt)
+            self._check_silence(open_followers)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._controller.warn(text)
+
+    def _see_to_full_disk(self, follower: Follower) -> None:
+        follower.retry_mirror()
+        if follower.mirror.is_stalled:
+            path = self._controller.folder.path
+            self._warn_once(f"there is no room in {path}; output waits on the nodes until there is")
+            if follower.node.is_over and not follower.node.is_set_aside:
+                follower.set_aside("the head has no room for its output")
+
+    def _see_to_unreachable(self, follower: Follower) -> None:
+        if self._controller.state.user_stop and follower.has_caught_up:
+            follower.set_aside("it could not be reached to be stopped")
+        elif not follower.node.needs_login:
+            if follower not in self._inquiries:
+                self._inquiries[follower] = Inquiry(self._controller, follower, self._limits.node_timeout)
+            self._inquiries[follower].pursue(lambda: self._peers_of(follower))
+
+    def _peers_of(self, follower: Follower) -> list[Link]:
+        """Nodes whose ranks have ended can still bear witness, so their links are opened again."""
+        fleet = self._controller.fleet
+        peers = [node for node in follower.attempt.nodes.values() if node is not follower.node]
+        links = [link for node in peers if (link := fleet.link(node.host.label))]
+        if not links and not (self._summons and self._summons.is_alive()):
+            hosts = [node.host for node in peers if node.is_drained][:3]
+            self._summons = threading.Thread(target=fleet.connect_all, args=(hosts,), daemon=True)
+            self._summons.start()
+        return links
+
+    def _check_servers(self, attempt: AttemptState) -> None:
+        if not attempt.is_released and time.time() - attempt.time > _SERVER_WARNING_SECONDS:
+            self._warn_once(
+                "the workers have not been started, since not every server listens on its port (PADDLE_PORT)"
+            )
+
+    def _check_silence(self, followers: list[Follower]) -> None:
+        """Only time in which we could have heard every node counts."""
+        limit, now = self._limits.hang_timeout, time.monotonic()
+        was_asleep, self._last_tick = now - self._last_tick > 5, now
+        if limit is None:
+            return
+        if was_asleep or any(
+            not one.link or not one.has_caught_up or one.mirror.is_stalled for one in followers
+        ):
+            self._heard_at = now
+        self._heard_at = max([self._heard_at, *(one.last_output for one in self._controller.followers)])
+        if now - self._heard_at > limit:
+            detail = f"no rank printed anything for {limit:g} s"
+            self._controller.record(
+                {"kind": "stop", "reason": "hang", "grace": self._limits.grace, "detail": detail}
+            )
