@@ -1,0 +1,96 @@
+"""Starting, previewing, listing and stopping jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from fanout.control.client import Client
+from fanout.control.prepare import prepare
+from fanout.control.progress import Reporter
+from fanout.control.request import JobRequest, create_job, load_request
+from fanout.control.state import JobState
+from fanout.control.summary import Summary, saved_summary, summarise
+from fanout.control.verdict import Verdict, find_leftovers
+from fanout.errors import FanoutError, Problem, UsageError
+from fanout.plan.model import Attempt, Plan
+from fanout.store.home import all_jobs
+from fanout.store.job_folder import JobFolder
+from fanout.transport.base import Prompter
+
+# A listing must not hang on a node that does not answer. The state then says what is known so far.
+CATCH_UP_SECONDS = 10.0
+
+
+class Nobody:
+    def confirm(self, question: str) -> bool | None:
+        return None
+
+    def secret(self, question: str) -> str | None:
+        return None
+
+
+def start(request: JobRequest, prompter: Prompter | None) -> Client:
+    name = request.spec.name
+    if name and (namesakes := [job for job in all_jobs() if job.name == name and not job.has_ended]):
+        for summary in summaries(namesakes, prompter):
+            if summary.ended is None:
+                raise UsageError(
+                    f"job {summary.id} is running under the name {name}", "kill it, or choose another"
+                )
+    return Client(create_job(request), prompter, may_launch=True)
+
+
+def preview(request: JobRequest, prompter: Prompter | None, report: Reporter) -> Plan:
+    """Prepares a launch on the real nodes, and then lets go of everything."""
+    with request.open_fleet(prompter or Nobody()) as fleet:
+        return prepare(request.spec, Attempt("dry-run"), fleet, None, report).plan
+
+
+def verdict_of(state: JobState) -> Verdict | None:
+    if state.verdict is None:
+        return None
+    # A node that was out of reach when the job ended may have been cleaned since.
+    leftovers = msgspec.to_builtins(find_leftovers(state))
+    return msgspec.convert({**state.verdict, "leftovers": leftovers}, Verdict)
+
+
+def summaries(
+    folders: Sequence[JobFolder], prompter: Prompter | None, *, catch_up_above: int = 0
+) -> list[Summary]:
+    """The nodes are asked only if more than `catch_up_above` jobs may still be running."""
+    found = {folder.id: saved_summary(folder) for folder in folders}
+    deadline = time.monotonic() + CATCH_UP_SECONDS
+    with contextlib.ExitStack() as cleanup:
+        clients = []
+        for folder in (folder for folder in folders if found[folder.id] is None):
+            try:
+                spec = load_request(folder).spec
+                clients.append((spec, cleanup.enter_context(Client(folder, prompter))))
+            except FanoutError:
+                found[folder.id] = Summary(
+                    folder.id, folder.name, "unknown", folder.created, None, [], 0, [], False
+                )
+        for spec, client in clients:
+            if len(clients) > catch_up_above:
+                catch_up(client, deadline - time.monotonic())
+            found[client.folder.id] = summarise(client.folder, spec, client.state)
+    return [summary for summary in found.values() if summary]
+
+
+def catch_up(client: Client, timeout: float = CATCH_UP_SECONDS, *, with_output: bool = False) -> None:
+    """Wait until the state, and if asked the mirrored output, are what the nodes have now."""
+    if client.ask("catch_up", timeout=timeout) is not None and with_output:
+        client.ask("fetch")
+
+
+def wait_until_stopped(client: Client) -> tuple[Problem, ...]:
+    """After `client.stop`. Returns the nodes on which something is, or may be, left."""
+    while client.state.ended_at is None:
+        client.poll(None)
+    if find_leftovers(client.state):
+        client.ask("settle")
+    return find_leftovers(client.state)

@@ -1,0 +1,108 @@
+"""`fanout run --dry-run`: the plan, as a table or as JSON."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from fanout.api import jobs
+from fanout.cli.job_view import progress_text
+from fanout.cli.problems import show_notes
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import live_area, show, show_json
+from fanout.cli.tables import show_table
+from fanout.control.fleet import raise_descriptor_limit
+from fanout.control.prepare import spec_secrets
+from fanout.control.request import JobRequest
+from fanout.hosts.ranges import fold_hosts
+from fanout.plan.model import Plan
+from fanout.plan.secrets import mask_text, mask_variables
+
+
+def show_preview(request: JobRequest, *, as_json: bool) -> None:
+    raise_descriptor_limit()
+    plan = jobs.preview(
+        request, prompter(), lambda step: live_area.draw([progress_text(step, with_bar=True)])
+    )
+    show_notes(plan.notes)
+    secrets = spec_secrets(request.spec)
+    if as_json:
+        show_json(_as_json(plan, secrets))
+    else:
+        _show_text(plan, secrets)
+
+
+def _as_json(plan: Plan, secrets: Sequence[str]) -> dict[str, object]:
+    return {
+        "env": mask_variables(plan.env),
+        "unset": plan.unset,
+        "nodes": [
+            {
+                "index": node.index,
+                "host": node.host,
+                "address": node.address,
+                "interface": node.interface,
+                "python": node.python,
+                "workdir": node.workdir,
+                "env": mask_variables(node.env),
+            }
+            for node in plan.nodes
+        ],
+        "processes": [
+            {
+                "rank": process.rank,
+                "role": process.role,
+                "role_rank": process.role_rank,
+                "local_rank": process.local_rank,
+                "node": process.node,
+                "devices": process.devices,
+                "cpus": process.cpus,
+                "endpoint": str(process.endpoint),
+                "argv": [mask_text(word, secrets) for word in process.argv],
+                "env": mask_variables(process.env),
+            }
+            for process in plan.processes
+        ],
+    }
+
+
+def _show_variables(heading: str, variables: Mapping[str, str]) -> None:
+    if variables:
+        show(f"\n{heading}", "bold")
+        for name, value in sorted(mask_variables(variables).items()):
+            show(f"  {name}={shlex.quote(value)}")
+
+
+def _show_text(plan: Plan, secrets: Sequence[str]) -> None:
+    rows = [
+        [
+            str(process.rank),
+            f"{process.role} {process.role_rank}",
+            plan.nodes[process.node].host,
+            ",".join(process.devices),
+            str(process.endpoint),
+        ]
+        for process in plan.processes
+    ]
+    show_table(["RANK", "ROLE", "HOST", "DEVICES", "ENDPOINT"], rows)
+
+    commands: dict[tuple[str, tuple[str, ...]], dict[str, None]] = {}
+    for process in plan.processes:
+        node = plan.nodes[process.node]
+        commands.setdefault((node.workdir, process.argv), {})[node.host] = None
+    for (workdir, argv), hosts in commands.items():
+        show(f"\nOn {fold_hosts(hosts)}, in {workdir}", "bold")
+        show(f"  {shlex.join(mask_text(word, secrets) for word in argv)}")
+
+    common = {
+        name: value
+        for name, value in plan.nodes[0].env.items()
+        if all(n.env.get(name) == value for n in plan.nodes)
+    }
+    _show_variables("Variables of all ranks", {**common, **plan.env})
+    show(f"  removed: {', '.join(plan.unset)}")
+    for node in plan.nodes:
+        _show_variables(
+            f"On {node.host}", {name: value for name, value in node.env.items() if name not in common}
+        )
+    _show_variables("Of rank 0 (--json gives every rank's)", plan.processes[0].env)

@@ -1,0 +1,21 @@
+"""Every exit status of fanout's own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fanout.control.verdict import Verdict
+
+WRONG_CALL = 2
+TIME_LIMIT = 124
+NODE_TROUBLE = 125
+OWN_FAULT = 125
+STOPPED = 130
+
+
+def of_verdict(verdict: Verdict) -> int:
+    if verdict.outcome == "failed":
+        # A server that leaves early fails the job even with 0.
+        return (verdict.culprits[0].status if verdict.culprits else 0) or 1
+    return {"succeeded": 0, "stopped": STOPPED, "timed_out": TIME_LIMIT}.get(verdict.outcome, NODE_TROUBLE)

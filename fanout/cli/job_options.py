@@ -1,0 +1,125 @@
+"""The options of a job as click options, and what the commands that take them share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import click
+
+from fanout.api.defaults import with_defaults
+from fanout.api.options import COMMON, GROUPS, OPTIONS, SSH, Option, Options, parse_options
+from fanout.api.values import is_truth_word
+from fanout.errors import UsageError
+
+HOST_OPTIONS = (
+    "hosts",
+    "include",
+    "exclude",
+    "python",
+    *(n for n, one in OPTIONS.items() if one.group == SSH),
+)
+
+_ONE_COMMAND = "one command starts all nodes: name them with -H"
+_RENDEZVOUS = f"fanout needs no rendezvous; {_ONE_COMMAND}"
+# Options of torchrun, Paddle, DeepSpeed and mpirun that mean nothing here.
+_FOREIGN = {
+    "--host": "name the hosts with -H, and a node's training address with addr= or --interface",
+    "--rank": f"{_ONE_COMMAND}; without SSH, use --node-rank",
+    "--master": f"{_ONE_COMMAND}; to fix the store's place, use --master-addr and --master-port",
+    "--scale": "set the size with --nnodes",
+    "--force": "stop the earlier job with `fanout kill`",
+    "--rdzv-id": "name the job with --name",
+    "--rdzv-backend": _RENDEZVOUS,
+    "--rdzv-endpoint": _RENDEZVOUS,
+    "--rdzv-conf": _RENDEZVOUS,
+    "--local-addr": "give a node's training address with addr= or --interface",
+    "--sort-ip": "ranks follow the order of the hostfile",
+    "--redirects": "all output is kept; choose what to see with `fanout logs`",
+    "--tee": "all output is shown and kept",
+    "--num-gpus": "use --nproc-per-node or --gpus",
+    "--num-nodes": "use --nnodes",
+    "-np": "give the processes per node with --nproc-per-node or slots=",
+    "-n": "give the processes per node with --nproc-per-node or slots=",
+    "-npernode": "use --nproc-per-node",
+    "--npernode": "use --nproc-per-node",
+    "--map-by": "ranks run host by host; give each host's share with slots=",
+    "--bind-to": "use --bind numa",
+    "--machinefile": "use -H",
+    "-hostfile": "use -H",
+    "-host": "use -H",
+    "-x": "use -e",
+    "--mca": "fanout does not use MPI; pass settings as variables, with -e",
+    "-mca": "fanout does not use MPI; pass settings as variables, with -e",
+    "--allow-run-as-root": "leave it out",
+    "--oversubscribe": "--nproc-per-node overrides slots=",
+}
+# Paddle spells these with a value: --with_gloo 1.
+_TAKE_A_TRUTH = ("--with-gloo", "--enable-auto-mapping")
+
+
+class _JobOption(click.Option):
+    def __init__(self, option: Option) -> None:
+        short = [alias for alias in option.aliases if not alias.startswith("--")]
+        self.group = option.group
+        self._spelling = " ".join(filter(None, [", ".join([*short, option.flag]), option.metavar]))
+        names = [option.name, option.flag, *option.aliases]
+        if option.metavar is None:
+            super().__init__(names, is_flag=True, default=None, help=option.help)
+        else:
+            # So that the shell offers file names.
+            kind = click.Path() if option.metavar in ("FILE", "DIR", "PATH", "HOSTS") else None
+            super().__init__(names, multiple=option.repeats, type=kind, help=option.help)
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        return self._spelling, self.help or ""
+
+
+class JobCommand(click.Command):
+    """Its options end at the first word that is not one."""
+
+    allow_interspersed_args = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._switch_values: dict[str, object] = {}
+
+    def take(self, names: Iterable[str], *, up_to_a_command: bool = True) -> None:
+        self.params[:0] = [_JobOption(OPTIONS[name]) for name in names]
+        self.allow_interspersed_args = not up_to_a_command
+
+    def options(self, values: Mapping[str, object]) -> Options:
+        given = {name: value for name, value in values.items() if value not in (None, (), False)}
+        return with_defaults(parse_options({**given, **self._switch_values}))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {
+            name: one for one in self.get_params(ctx) if isinstance(one, click.Option) for name in one.opts
+        }
+        rest, ours = list(args), []
+        while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
+            word = rest.pop(0)
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            option = known.get(name)
+            if option is None and name in _FOREIGN and not ctx.resilient_parsing:
+                raise UsageError(f"{name} has no meaning in fanout", _FOREIGN[name])
+            if name in _TAKE_A_TRUTH and not equals and rest and is_truth_word(rest[0]):
+                equals, value = "=", rest.pop(0)
+            if isinstance(option, _JobOption) and option.is_flag and equals:
+                self._switch_values[option.name or ""] = value
+            else:
+                ours.append(word)
+                if option and not option.is_flag and not equals and rest:
+                    ours.append(rest.pop(0))
+        return super().parse_args(ctx, [*ours, *rest])
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records: dict[str, list[tuple[str, str]]] = {group: [] for group in GROUPS}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                records[getattr(parameter, "group", COMMON)].append(record)
+        for group, rows in records.items():
+            if rows:
+                with formatter.section(group):
+                    formatter.write_dl(rows, col_max=28)

@@ -1,0 +1,92 @@
+"""`fanout kill`."""
+
+from __future__ import annotations
+
+import contextlib
+
+import click
+
+from fanout.api import jobs, values
+from fanout.cli import exit_status
+from fanout.cli.arguments import checked_by, jobs_argument
+from fanout.cli.problems import problem_lines, show_lines
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import say
+from fanout.control.client import Client
+from fanout.errors import FanoutError, NodeError, Problem, UsageError
+from fanout.store.home import all_jobs, find_job
+from fanout.store.job_folder import JobFolder
+
+
+def _choose(references: tuple[str, ...], *, everything: bool) -> list[JobFolder]:
+    if references:
+        if everything:
+            raise UsageError("give either a job or --all")
+        return list({folder.id: folder for folder in map(find_job, references)}.values())
+    folders = {folder.id: folder for folder in all_jobs()}
+    # Only the choice of "the one running job" depends on knowing which still run.
+    found = jobs.summaries(
+        list(folders.values()), prompter(), catch_up_above=len(folders) if everything else 1
+    )
+    running = [job for job in found if job.ended is None and job.state != "unknown"]
+    unfinished = [job for job in found if job.ended is not None and not job.is_settled]
+    if len(running) > 1 and not everything:
+        names = "".join(f"\n  {job.id}  {job.name or ''}  {' '.join(job.command)[:60]}" for job in running)
+        raise UsageError(f"{len(running)} jobs are running:{names}", "name one of them, or use --all")
+    return [folders[job.id] for job in (running + unfinished if everything else running or unfinished)]
+
+
+def _signal(client: Client, name: str) -> None:
+    answer = client.ask("signal", name=name)
+    if answer is None or client.state.ended_at is not None:
+        raise FanoutError(f"job {client.folder.id} has ended")
+    if answer["missed"]:
+        missed = (Problem(host, "out of reach") for host in answer["missed"])
+        raise NodeError(f"{name} did not reach all ranks of job {client.folder.id}", missed)
+    say(f"fanout: sent {name} to the ranks of job {client.folder.id}")
+
+
+def _report(client: Client) -> int:
+    leftovers = jobs.wait_until_stopped(client)
+    if leftovers:
+        say(f"fanout: job {client.folder.id} is not gone everywhere", "red")
+        show_lines(problem_lines(leftovers))
+        return exit_status.NODE_TROUBLE
+    outcome = client.state.phase
+    how = "is stopped" if outcome == "stopped" else f"had already ended ({outcome.replace('_', ' ')})"
+    say(f"fanout: job {client.folder.id} {how}; nothing of it is left")
+    return 0
+
+
+@click.command("kill")
+@jobs_argument
+@click.option("--all", "everything", is_flag=True, help="Every running job of this head.")
+@click.option(
+    "--grace", metavar="TIME", callback=checked_by(values.seconds), help="Instead of the job's own."
+)
+@click.option(
+    "--signal",
+    "signal_name",
+    metavar="NAME",
+    callback=checked_by(values.signal_name),
+    help="Only send this signal to the ranks, such as USR1.",
+)
+def command(
+    references: tuple[str, ...], everything: bool, grace: float | None, signal_name: str | None
+) -> int:
+    """Stop JOB, or the only running job: SIGTERM, the grace, then SIGKILL, for all that it started."""
+    if signal_name and grace is not None:
+        raise UsageError("--signal stops nothing, so --grace has no meaning with it")
+    folders = _choose(references, everything=everything)
+    if not folders:
+        if signal_name:
+            raise UsageError("no job is running")
+        say("fanout: no job is running")
+    with contextlib.ExitStack() as cleanup:
+        clients = [cleanup.enter_context(Client(folder, prompter())) for folder in folders]
+        for client in clients:
+            if signal_name:
+                _signal(client, signal_name)
+            else:
+                client.stop(grace)
+        return 0 if signal_name else max(map(_report, clients), default=0)

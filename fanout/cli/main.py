@@ -1,0 +1,128 @@
+"""The `fanout` command. Subcommands are imported when they are called, to keep start-up short."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+
+import click
+
+from fanout.cli import exit_status
+from fanout.errors import FanoutError, NodeError, UsageError
+
+_COMMANDS = {
+    "run": "Start a job and show its output.",
+    "logs": "Show a job's output.",
+    "kill": "Stop a job on all its nodes.",
+    "ps": "List jobs.",
+    "status": "Show a job's ranks, and how it ended.",
+    "wait": "Wait for a job, and exit with its status.",
+    "pull": "Fetch files that a job wrote.",
+    "clean": "Remove the state of ended jobs.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"fanout.cli.{cmd_name}").command
+        if not any(parameter.name == "debug" for parameter in command.params):
+            _debug_option(command)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+def _want_tracebacks(_context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        os.environ["FANOUT_DEBUG"] = "1"
+
+
+_debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_want_tracebacks,
+    help="Show fanout's own tracebacks.",
+)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+        "max_content_width": 110,
+    },
+)
+@_debug_option
+@click.version_option(package_name="fanout-ssh", message="fanout %(version)s")
+def fanout() -> None:
+    """Start distributed training on machines that you reach by SSH.
+
+    \b
+      fanout run -H hosts.txt --gpus 0-7 train.py
+      fanout logs --follow
+      fanout kill
+    """
+
+
+def _report(error: BaseException) -> int:
+    from fanout.cli.problems import show_error
+
+    if os.environ.get("FANOUT_DEBUG"):
+        sys.excepthook(type(error), error, error.__traceback__)
+    if isinstance(error, FanoutError):
+        show_error(error)
+        if isinstance(error, UsageError):
+            return exit_status.WRONG_CALL
+        return exit_status.NODE_TROUBLE if isinstance(error, NodeError) else exit_status.OWN_FAULT
+    is_bug = not isinstance(error, OSError)
+    hint = "this is a fault in fanout; --debug shows where" if is_bug else ""
+    show_error(FanoutError(f"{type(error).__name__}: {error}" if is_bug else str(error), hint))
+    return exit_status.OWN_FAULT
+
+
+def _run() -> int:
+    try:
+        if "_FANOUT_COMPLETE" in os.environ:
+            fanout.main(prog_name="fanout")
+        # Otherwise not click's main loop, which would make a closed pipe or Ctrl-C into status 1.
+        with fanout.make_context("fanout", sys.argv[1:]) as context:
+            status = fanout.invoke(context) or 0
+        sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        return exit_status.STOPPED
+    except BrokenPipeError:
+        return 0
+    except Exception as error:
+        return _report(error)
+    return int(status)
+
+
+def main() -> None:
+    for descriptor in (0, 1, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            # Left closed, its number would go to the next socket, and output with it.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    status = _run()
+    with contextlib.suppress(OSError, AttributeError):
+        sys.stdout.flush()
+    # The orderly way would wait for SSH threads, and complain of a closed pipe.
+    os._exit(status)

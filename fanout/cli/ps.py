@@ -1,0 +1,58 @@
+"""`fanout ps`."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from dataclasses import asdict
+
+import click
+
+from fanout.api import jobs
+from fanout.cli import wording
+from fanout.cli.arguments import json_option
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import say, show_json
+from fanout.cli.tables import Cell, show_table
+from fanout.control.summary import Summary
+from fanout.hosts.ranges import fold_hosts
+from fanout.store.home import all_jobs
+
+STATE_STYLES = {"running": "green", "failed": "red", "lost": "red", "timed_out": "red", "not_started": "red"}
+_ENDED_SHOWN = 10
+_WIDEST_HOSTS = 30
+
+
+def _row(job: Summary) -> list[Cell]:
+    hosts = fold_hosts(job.hosts)
+    return [
+        job.id,
+        job.name or "",
+        (job.state.replace("_", " "), STATE_STYLES.get(job.state, "")),
+        f"{wording.duration(time.time() - job.created)} ago",
+        wording.duration((job.ended or time.time()) - job.created),
+        str(job.ranks),
+        hosts if len(hosts) <= _WIDEST_HOSTS else wording.counted(len(job.hosts), "host"),
+        shlex.join(job.command),
+    ]
+
+
+@click.command("ps")
+@click.option(
+    "-a", "--all", "show_all", is_flag=True, help=f"Every ended job, not only the last {_ENDED_SHOWN}."
+)
+@json_option
+def command(show_all: bool, as_json: bool) -> None:
+    """List the jobs that this head started, oldest first."""
+    folders = all_jobs()
+    ended = [folder for folder in folders if folder.has_ended]
+    hidden = set() if show_all or as_json else set(ended[:-_ENDED_SHOWN])
+    found = jobs.summaries([folder for folder in folders if folder not in hidden], prompter())
+    if as_json:
+        show_json([asdict(job) for job in found])
+    elif found:
+        show_table(["JOB", "NAME", "STATE", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND"], map(_row, found))
+    else:
+        say("fanout: there are no jobs")
+    if hidden:
+        say(f"fanout: --all adds {wording.counted(len(hidden), 'older job')}", "dim")
