@@ -41,7 +41,12 @@ def start_supervisor(
             reserved = _EVENT_BYTES_PER_NODE + _EVENT_BYTES_PER_RANK * len(order["ranks"])
             events = EventWriter(draft.events, reserved)
             cleanup.callback(os.close, events.descriptor)
-            description = {**order["description"], "protocol": PROTOCOL, "boot": boot_id()}
+            description = {
+                **order["description"],
+                "protocol": PROTOCOL,
+                "boot": boot_id(),
+                "files": list(files),
+            }
             _write(draft.description, json.dumps(description))
             for name, text in files.items():
                 _write(os.path.join(draft.path, name), text)

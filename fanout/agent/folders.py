@@ -21,8 +21,7 @@ MAPPING_FILE = "rank-mapping.json"
 
 # A job may write here too, through {job_dir}. What it wrote is not ours to remove.
 _OWN_FILES = re.compile(
-    r"events|attempt\.json|never-started|supervisor\.(sock|log)|output-\d+|error-\d+\.json|"
-    + "|".join(map(re.escape, (TABLES_FILE, PADDLE_TABLES_FILE, TOPOLOGY_FILE, MAPPING_FILE)))
+    r"events|attempt\.json|never-started|supervisor\.(sock|log)|output-\d+|error-\d+\.json"
 )
 
 
@@ -127,9 +126,11 @@ class AttemptFolder:
         return connection
 
     def remove(self) -> None:
+        sent = (MAPPING_FILE, *(self.describe() or {}).get("files", ()))
         with contextlib.suppress(OSError):
-            for name in filter(_OWN_FILES.fullmatch, os.listdir(self.path)):
-                os.unlink(os.path.join(self.path, name))
+            for name in os.listdir(self.path):
+                if name in sent or _OWN_FILES.fullmatch(name):
+                    os.unlink(os.path.join(self.path, name))
             os.rmdir(self.path)
 
     @contextlib.contextmanager

@@ -18,6 +18,8 @@ MESSAGE = 1
 OUTPUT = 2
 STDOUT = 1
 STDERR = 2
+# A third stream, on this descriptor, for a job that sends data back. No view shows it.
+RESULTS = 3
 
 # Well above the largest real frame (the tables of 100,000 ranks), so that a damaged length fails early.
 MAX_PAYLOAD = 64 << 20

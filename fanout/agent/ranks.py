@@ -35,7 +35,7 @@ class Rank:
         self._spoke_at = {STDOUT: 0.0, STDERR: 0.0}
         self._traceback_at: float | None = None
 
-        pipes = {STDOUT: os.pipe(), STDERR: os.pipe()}
+        pipes = {stream: os.pipe() for stream in order["streams"]}
         self._report, report_end = os.pipe()
         supervisor = os.getpid()
         # Until the child has its own handlers, a signal to it would be written to our wake-up pipe.
@@ -59,6 +59,8 @@ class Rank:
             return report.read().decode("utf-8", "replace")
 
     def note_output(self, stream: int, data: bytes, now: float) -> None:
+        if stream not in TAIL_BYTES:
+            return
         before = self._tails[stream]
         if stream == STDERR and TRACEBACK_START.encode() in before[1 - len(TRACEBACK_START) :] + data:
             self._traceback_at = now

@@ -87,8 +87,12 @@ class Relay:
 
     def _on_probe(self, request: Message, _: bytes) -> None:
         calls = self._probes[request["id"]] = [Call(self._loop, target) for target in request["targets"]]
-        timer = f"probe {request['id']}"
-        self._loop.set_timer(timer, request["timeout"], lambda: [call.settle("no answer") for call in calls])
+
+        def give_up() -> None:
+            for call in calls:
+                call.settle("no answer")
+
+        self._loop.set_timer(f"probe {request['id']}", request["timeout"], give_up)
 
     def _answer_probes(self) -> None:
         for request_id, calls in list(self._probes.items()):

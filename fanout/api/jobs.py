@@ -33,7 +33,7 @@ class Nobody:
         return None
 
 
-def start(request: JobRequest, prompter: Prompter | None) -> Client:
+def start(request: JobRequest, prompter: Prompter | None, *, owned: bool = False) -> Client:
     name = request.spec.name
     if name and (namesakes := [job for job in all_jobs() if job.name == name and not job.has_ended]):
         for summary in summaries(namesakes, prompter):
@@ -41,7 +41,7 @@ def start(request: JobRequest, prompter: Prompter | None) -> Client:
                 raise UsageError(
                     f"job {summary.id} is running under the name {name}", "kill it, or choose another"
                 )
-    return Client(create_job(request), prompter, may_launch=True)
+    return Client(create_job(request), prompter, may_launch=True, owns_job=owned)
 
 
 def preview(request: JobRequest, prompter: Prompter | None, report: Reporter) -> Plan:

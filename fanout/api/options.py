@@ -67,7 +67,8 @@ class Options:
     gpus: str | None = _value(COMMON, "IDS", values.devices,
         "0-7, UUIDs, all, none or free:N. One process each.", "--devices", "--selected-gpus")
     nproc_per_node: int | Literal["gpu", "cpu", "auto"] | None = _value(COMMON, "N",
-        values.word_or(("gpu", "cpu", "auto"), values.whole(1, 4096)), "Processes per node, or gpu, cpu, auto.")
+        values.word_or(("gpu", "cpu", "auto"), values.whole(1, 4096)),
+        "Processes per node, or gpu, cpu, auto.")
     env: tuple[str, ...] = _values(COMMON, "NAME[=VALUE]", values.assignments,
         "Set a variable, or pass yours on ('WANDB_*').", "-e")
     name: str | None = _value(COMMON, "NAME", values.job_name, "A name to find the job by.", "--job-id")
@@ -75,7 +76,8 @@ class Options:
     include: str | None = _value(HOSTS, "HOSTS", values.joined, "Use only these (a,b or a:0,1@b).")
     exclude: str | None = _value(HOSTS, "HOSTS", values.joined, "Leave these out.")
     nnodes: int | None = _value(HOSTS, "N", values.count, "Use this many hosts.")
-    node_rank: int | Literal["auto"] | None = _value(HOSTS, "K", values.word_or(("auto",), values.whole(0, 99_999)),
+    node_rank: int | Literal["auto"] | None = _value(HOSTS, "K", values.word_or(("auto",),
+        values.whole(0, 99_999)),
         "No SSH: start only node K's share, here. auto asks the scheduler.")
 
     xpus: str | None = _value(DEVICES, "IDS", values.devices, "Use these XPUs.", "--selected-xpus")
@@ -91,7 +93,8 @@ class Options:
     setup: str | None = _value(CODE, "COMMANDS", values.text, "Run once per node first: 'conda activate x'.")
     env_file: tuple[str, ...] = _values(CODE, "FILE", values.each(values.path), "Read variables from a file.")
     workdir: str | None = _value(CODE, "DIR", values.text, "Run in this folder of the nodes; send no code.")
-    sync: Literal["auto", "always", "never"] | None = _value(CODE, "WHEN", values.one_of("auto", "always", "never"),
+    sync: Literal["auto", "always", "never"] | None = _value(CODE, "WHEN",
+        values.one_of("auto", "always", "never"),
         "Send the project: auto (to nodes that lack it), always or never.")
     sync_limit: int | None = _value(CODE, "SIZE", values.size, "Refuse to send a larger project (256M).")
 
@@ -106,7 +109,8 @@ class Options:
     log_cap: int | None = _value(LIMITS, "SIZE", values.size, "Output that a node keeps for the head (2G).")
 
     interface: str | None = _value(NETWORK, "NAME|CIDR", values.text, "The network to train on.")
-    port_range: tuple[int, int] | None = _value(NETWORK, "LOW-HIGH", values.port_range, "Pick ports among these.")
+    port_range: tuple[int, int] | None = _value(NETWORK, "LOW-HIGH", values.port_range,
+        "Pick ports among these.")
     start_port: int | None = _value(NETWORK, "PORT", values.port, "Use fixed ports, from this one upward.")
     master_addr: str | None = _value(NETWORK, "ADDRESS", values.text, "MASTER_ADDR, if not the first node's.")
     master_port: int | None = _value(NETWORK, "PORT", values.port, "A fixed MASTER_PORT.")
@@ -117,13 +121,15 @@ class Options:
     identity: tuple[str, ...] = _values(SSH, "FILE", values.each(values.path), "A private key to try.", "-i")
     user: str | None = _value(SSH, "NAME", values.text, "Log in as this user.")
     jump: str | None = _value(SSH, "HOST,...", values.joined, "Connect through these bastions.")
-    connect_timeout: float | None = _value(SSH, "TIME", values.some_seconds, "Give up on a host after this long.")
+    connect_timeout: float | None = _value(SSH, "TIME", values.some_seconds,
+        "Give up on a host after this long.")
     accept_new_host_keys: bool = _switch(SSH, "Trust unknown host keys, but never changed ones.")
 
     server_num: int | None = _value(SERVERS, "N", values.count, "Servers in all, spread over the hosts.")
     worker_num: int | None = _value(SERVERS, "N", values.count, "Workers in all.", "--trainer-num")
     servers: str | None = _value(SERVERS, "HOST[:PORT],...", values.joined, "Where each server runs.")
-    workers: str | None = _value(SERVERS, "HOST[:PORT],...", values.joined, "Where each worker runs.", "--trainers")
+    workers: str | None = _value(SERVERS, "HOST[:PORT],...", values.joined,
+        "Where each worker runs.", "--trainers")
     heter_workers: str | None = _value(SERVERS, "'A,B;C'", values.text, "Heter workers, stage by stage.")
     heter_worker_num: str | None = _value(SERVERS, "'2;1'", values.text, "How many in each stage.")
     heter_devices: str | None = _value(SERVERS, "'gpu;cpu'", values.text, "Each stage's kind of device.")
@@ -132,14 +138,18 @@ class Options:
     run_mode: str | None = _value(SERVERS, "MODE", values.one_of(*RUN_MODES),
         "collective, ps or ps-heter. Inferred when absent.")
     with_gloo: bool = _switch(SERVERS, "Have servers and workers meet through gloo.")
-    http_port: int | None = _value(SERVERS, "PORT", values.port, "A fixed port for that meeting.", "--gloo-port")
-    role_args: tuple[str, ...] = _values(SERVERS, "ROLE=ARGS", values.assignments, "More arguments for one role.")
+    http_port: int | None = _value(SERVERS, "PORT", values.port,
+        "A fixed port for that meeting.", "--gloo-port")
+    role_args: tuple[str, ...] = _values(SERVERS, "ROLE=ARGS", values.assignments,
+        "More arguments for one role.")
     template: bool = _switch(SERVERS, "Fill in {role}, {rank}, {endpoint} and others in the arguments.")
 
     ips: str | None = _value(LAUNCHERS, "A,B", values.joined, "The hosts, by their training addresses.")
     standalone: bool = _switch(LAUNCHERS, "Run on this machine alone.")
-    backend: str | None = _value(LAUNCHERS, "NAME", values.one_of(*_BACKENDS), f"Paddle's: {', '.join(_BACKENDS)}.")
-    log_dir: str | None = _value(LAUNCHERS, "DIR", values.path, "Also write workerlog.N and the like, on the head.")
+    backend: str | None = _value(LAUNCHERS, "NAME", values.one_of(*_BACKENDS),
+        f"Paddle's: {', '.join(_BACKENDS)}.")
+    log_dir: str | None = _value(LAUNCHERS, "DIR", values.path,
+        "Also write workerlog.N and the like, on the head.")
     enable_auto_mapping: bool = _switch(LAUNCHERS, "Let Paddle map ranks to devices, then run them.")
     cluster_topo_path: str | None = _value(LAUNCHERS, "FILE", values.path, "The topology for that.")
     rank_mapping_path: str | None = _value(LAUNCHERS, "FILE", values.path, "A mapping made earlier.")

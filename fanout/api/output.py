@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fanout.agent.frames import STDERR, Chunk
+from fanout.agent.frames import STDERR, STDOUT, Chunk
 from fanout.control.client import Client
 from fanout.control.state import AttemptState, RankState
 from fanout.store.lines import LineAssembler
@@ -50,8 +50,11 @@ def everything(attempt: AttemptState, rank: RankState) -> bool:
 class RawOutput:
     """Chunks as the ranks wrote them."""
 
-    def __init__(self, client: Client, selection: Selection = everything) -> None:
+    def __init__(
+        self, client: Client, selection: Selection = everything, streams: tuple[int, ...] = (STDOUT, STDERR)
+    ) -> None:
         self._client = client
+        self._streams = streams
         self._selection = selection
         self._reader = LogReader()
         self._selected: list[set[int]] = []
@@ -70,7 +73,7 @@ class RawOutput:
             host = attempt.nodes[source.node].host.label
             if isinstance(entry, Gap):
                 yield Missing(host, entry.size)
-            elif entry.rank in self._selected[source.attempt]:
+            elif entry.stream in self._streams and entry.rank in self._selected[source.attempt]:
                 yield self._text(attempt, host, entry)
         if not self.has_more:
             yield from self._move_to(len(state.relaunches))

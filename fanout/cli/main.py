@@ -19,6 +19,9 @@ _COMMANDS = {
     "ps": "List jobs.",
     "status": "Show a job's ranks, and how it ended.",
     "wait": "Wait for a job, and exit with its status.",
+    "restart": "Stop a job's ranks and start them again.",
+    "scale": "Set the number of nodes of an elastic job.",
+    "join": "Offer a machine to an elastic job, through etcd.",
     "pull": "Fetch files that a job wrote.",
     "clean": "Remove the state of ended jobs.",
 }

@@ -37,8 +37,14 @@ _START = (
 
 class Client:
     def __init__(
-        self, folder: JobFolder, prompter: Prompter | None = None, *, may_launch: bool = False
+        self,
+        folder: JobFolder,
+        prompter: Prompter | None = None,
+        *,
+        may_launch: bool = False,
+        owns_job: bool = False,
     ) -> None:
+        """A job that is owned is killed when this client closes, or its process dies."""
         self.folder = folder
         self.state = JobState(folder.id)
         self.events: list[Message] = []
@@ -48,6 +54,7 @@ class Client:
         """The nodes with new output since the reader last emptied this. None means any of them."""
         self._prompter = prompter
         self._may_launch = may_launch
+        self._owns_job = owns_job
         self._connection: socket.socket | None = None
         self._decoder = Decoder()
         self._ids = itertools.count(1)
@@ -164,7 +171,13 @@ class Client:
         self._decoder, self._events_heard = Decoder(), 0
         agent = os.environ.get("SSH_AUTH_SOCK")
         self.send(
-            {"op": "hello", "protocol": PROTOCOL, "can_prompt": bool(self._prompter), "ssh_agent": agent}
+            {
+                "op": "hello",
+                "protocol": PROTOCOL,
+                "can_prompt": bool(self._prompter),
+                "ssh_agent": agent,
+                "owns_job": self._owns_job,
+            }
         )
         for command in (*filter(None, [self._stop]), *self._unanswered.values()):
             self.send(command)

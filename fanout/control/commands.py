@@ -41,8 +41,16 @@ class Commands:
         for viewer, command in list(self._waiting):
             if not any(_keeps_waiting(follower, command["op"]) for follower in followers):
                 self._waiting.remove((viewer, command))
-                answer = self._signal(command["name"]) if command["op"] == "signal" else {}
-                self._controller.viewers.tell(viewer, {"reply": command["id"], **answer})
+                self._carry_out(viewer, command)
+
+    def _carry_out(self, viewer: Viewer, command: Message) -> None:
+        def reply(answer: Message) -> None:
+            self._controller.viewers.tell(viewer, {"reply": command["id"], **answer})
+
+        if command["op"] == "call":
+            self._controller.call_nodes(command["function"], command["fields"], reply)
+        else:
+            reply(self._signal(command["name"]) if command["op"] == "signal" else {})
 
     def _obey(self, viewer: Viewer, command: Message) -> None:
         controller, op = self._controller, command["op"]
@@ -55,7 +63,7 @@ class Commands:
             controller.record({"kind": "stop", "reason": "user", "grace": grace})
         elif op == "dismiss":
             self.is_dismissed = True
-        elif op in ("catch_up", "fetch", "settle", "signal"):
+        elif op in ("catch_up", "fetch", "settle", "signal", "call"):
             self._waiting.append((viewer, command))
         elif "id" in command:
             refusal = "this job's controller is from an older fanout, which cannot do that"
@@ -63,8 +71,8 @@ class Commands:
 
     def _signal(self, name: str) -> Message:
         missed = []
-        for follower in self._controller.followers:
-            if follower.attempt is self._controller.state.attempt and not follower.node.is_over:
+        for follower in self._controller.current_followers():
+            if not follower.node.is_over:
                 follower.tell({"op": "signal", "name": name})
                 if follower.link is None:
                     missed.append(follower.node.host.label)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from fanout.agent.frames import Message
+from fanout.agent.frames import RESULTS, STDERR, STDOUT, Message
 from fanout.control.policy import RESTART_STATUS
 from fanout.control.prepare import Prepared
 from fanout.plan.model import Process
@@ -100,6 +100,7 @@ def node_orders(prepared: Prepared, created: float, time_left: float | None) -> 
                     "argv": process.argv,
                     "env": process.env,
                     "cpus": process.cpus,
+                    "streams": [STDOUT, STDERR, RESULTS] if spec.has_results else [STDOUT, STDERR],
                     "wave": process.wave,
                     "listens_on": process.endpoint.port if process.is_awaited else None,
                 }

@@ -20,7 +20,7 @@ from fanout.agent.frames import Message
 from fanout.control import commit, policy
 from fanout.control.attempts import Attempts
 from fanout.control.commands import Commands
-from fanout.control.fleet import answer_or_none
+from fanout.control.fleet import answer_or_none, gather
 from fanout.control.follower import Follower
 from fanout.control.plain_logs import PlainLogs
 from fanout.control.prepare import Prepared
@@ -30,6 +30,7 @@ from fanout.control.summary import save_summary
 from fanout.control.verdict import Verdict
 from fanout.control.viewers import Viewers
 from fanout.control.watch import Watch
+from fanout.errors import Problem
 from fanout.store.event_log import EventLog
 from fanout.store.job_folder import JobFolder
 from fanout.store.mirror import Mirror
@@ -104,6 +105,31 @@ class Controller:
             self.viewers.publish_events()
             self._commands.answer_waiting()
         self._tidy_up()
+
+    def current_followers(self) -> list[Follower]:
+        return [follower for follower in self.followers if follower.attempt is self.state.attempt]
+
+    def call_nodes(self, function: str, fields: Message, then: Callable[[Message], object]) -> None:
+        """Call an agent function on every node that still has ranks. `then` runs on the main thread."""
+        running = [follower for follower in self.current_followers() if not follower.node.is_over]
+        problems = [
+            one.node.unreachable or Problem(one.node.host.label, "out of reach")
+            for one in running
+            if not one.link
+        ]
+        asked = {
+            one.node.index: one.link.call(function, **one.attempt.address_of(one.node), **fields)
+            for one in running
+            if one.link
+        }
+
+        def collect() -> Callable[[], object]:
+            answers = [
+                {**answer, "node": node, "blob": None} for node, answer in gather(asked, problems).items()
+            ]
+            return partial(then, {"answers": answers, "problems": [asdict(problem) for problem in problems]})
+
+        self.in_background(collect)
 
     def start_attempt(self, prepared: Prepared) -> None:
         limit, first = prepared.spec.limits.timeout, self.state.attempts[:1]

@@ -116,7 +116,7 @@ class Follower:
             return
         self._take_over(result)
         self.received = self.mirror.resume_offset()
-        position = {"events": self.node.events_seen, "offset": self.received}
+        position: Message = {"events": self.node.events_seen, "offset": self.received}
         attached = result.request("attach", **position, **self.attempt.address_of(self.node))
         attached.add_done_callback(
             lambda answer: self._owner.post(partial(self._attached, result, answer, False))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from fanout.agent.frames import Chunk
+from fanout.agent.frames import RESULTS, Chunk
 from fanout.control.state import AttemptState, JobState
 from fanout.plan.spec import JobSpec
 from fanout.store.job_folder import JobFolder, read_json, write_json
@@ -71,7 +71,7 @@ class PlainLogs:
     def _append(self, directory: Path) -> None:
         pieces = defaultdict(list)
         for source, entry in self._reader.read(_BATCH_BYTES):
-            if isinstance(entry, Chunk):
+            if isinstance(entry, Chunk) and entry.stream != RESULTS:
                 pieces[self._names[source.attempt][entry.rank]].append(entry.data)
         for name, parts in pieces.items():
             data = b"".join(parts)

@@ -30,6 +30,10 @@ class JobRequest:
 
 
 def create_job(request: JobRequest) -> JobFolder:
+    if request.ssh:
+        from fanout.transport.resolver import Resolver
+
+        Resolver(request.ssh)  # It refuses bad options, which is better done before there is a job.
     if request.spec.log_dir:
         try:
             os.makedirs(request.spec.log_dir, exist_ok=True)

@@ -24,6 +24,7 @@ class Viewer:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.can_prompt = False
+        self.owns_job = False
         self.is_gone = False
         self.events_sent = 0
         self.grown: set[tuple[int, int]] = set()
@@ -116,6 +117,8 @@ class Viewers:
             self._viewers.remove(viewer)
             self._changed.notify_all()
         viewer.answers.put(None)
+        if viewer.owns_job:
+            self._on_command(viewer, {"op": "stop", "grace": 0})
 
     def _hear(self, viewer: Viewer, message: Message) -> None:
         if message["op"] == "answer":
@@ -123,6 +126,7 @@ class Viewers:
             return
         if message["op"] == "hello":
             viewer.can_prompt = message["can_prompt"]
+            viewer.owns_job = message["owns_job"]
             # The agent of the terminal that started the job may be long gone.
             if message["ssh_agent"]:
                 os.environ["SSH_AUTH_SOCK"] = message["ssh_agent"]

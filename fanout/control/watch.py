@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from fanout.control.follower import Follower
+from fanout.control.hang import HangDetector
 from fanout.control.link import Link
 from fanout.control.state import AttemptState
 from fanout.control.witnesses import Inquiry
@@ -25,7 +26,7 @@ class Watch:
         self._inquiries: dict[Follower, Inquiry] = {}
         self._summons: threading.Thread | None = None
         self._warned: set[str] = set()
-        self._heard_at = self._last_tick = time.monotonic()
+        self._hang = HangDetector(controller)
 
     def tick(self) -> None:
         open_followers = [one for one in self._controller.followers if not one.node.is_drained]
@@ -42,7 +43,7 @@ class Watch:
         attempt = self._controller.state.attempt
         if attempt and not attempt.stop and not attempt.is_closed:
             self._check_servers(attempt)
-            self._check_silence(open_followers)
+            self._hang.look()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -80,21 +81,4 @@ class Watch:
         if not attempt.is_released and time.time() - attempt.time > _SERVER_WARNING_SECONDS:
             self._warn_once(
                 "the workers have not been started, since not every server listens on its port (PADDLE_PORT)"
-            )
-
-    def _check_silence(self, followers: list[Follower]) -> None:
-        """Only time in which we could have heard every node counts."""
-        limit, now = self._limits.hang_timeout, time.monotonic()
-        was_asleep, self._last_tick = now - self._last_tick > 5, now
-        if limit is None:
-            return
-        if was_asleep or any(
-            not one.link or not one.has_caught_up or one.mirror.is_stalled for one in followers
-        ):
-            self._heard_at = now
-        self._heard_at = max([self._heard_at, *(one.last_output for one in self._controller.followers)])
-        if now - self._heard_at > limit:
-            detail = f"no rank printed anything for {limit:g} s"
-            self._controller.record(
-                {"kind": "stop", "reason": "hang", "grace": self._limits.grace, "detail": detail}
             )

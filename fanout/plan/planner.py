@@ -74,7 +74,7 @@ def make_plan(spec: JobSpec, attempt: Attempt, sites: Sequence[Site]) -> Plan:
         for seat in layout.seats
     )
 
-    files = {TABLES_FILE: _tables_file(layout), PADDLE_TABLES_FILE: json.dumps(tables)}
+    files = {**spec.attachments, TABLES_FILE: _tables_file(layout), PADDLE_TABLES_FILE: json.dumps(tables)}
     if spec.mapping:
         files[TOPOLOGY_FILE] = spec.mapping.topology
     return Plan(
@@ -128,7 +128,7 @@ def _notes(layout: Layout, too_long: list[str]) -> Iterator[Note]:
     if spec.servers and spec.local_node is not None:
         roles = {(member.role, member.node == spec.local_node) for member in spec.members}
         if ("trainer", False) in roles and any(role != "trainer" and is_here for role, is_here in roles):
-            text = "workers on other nodes cannot be seen from here, so the servers run until this job is stopped"
+            text = "workers on other nodes cannot be seen from here, so servers run until they are stopped"
             yield Note("warning", "", text)
     for name in too_long:
         yield Note("warning", "", f"{name} is too long for a variable; it is in $PADDLE_BACKUP_ENV_PATH")

@@ -115,6 +115,9 @@ class JobSpec:
     template: bool = False
     with_coverage: bool = False
     log_dir: str | None = None
+    attachments: dict[str, str] = field(default_factory=dict)
+    """Text files for the attempt's folder on every node."""
+    has_results: bool = False
     is_bare: bool = False
     """The platform has set the framework's variables already, so the script runs once as it is."""
 

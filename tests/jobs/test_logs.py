@@ -32,7 +32,8 @@ def test_no_line_is_lost_torn_or_shared(head, cluster):
 
 def test_raw_gives_back_any_bytes_on_their_own_stream(head, cluster):
     (head.project / "binary.py").write_text(
-        "import sys\nsys.stdout.buffer.write(bytes(range(256)) * 999)\nsys.stderr.buffer.write(b'\\xff\\r\\0no end')"
+        "import sys\nsys.stdout.buffer.write(bytes(range(256)) * 999)\n"
+        "sys.stderr.buffer.write(b'\\xff\\r\\0no end')"
     )
     shown = head.run("run", "-H", cluster.hostfile("slots=2"), "binary.py", text=False)
     assert not set(shown.stdout.decode()) & set("\0\a\b\r\x1b\x7f")

@@ -51,7 +51,7 @@ def test_streams_stay_apart_and_labelled(head, cluster):
         [f"[{first} trainer 0] out 0", f"[{second} trainer 1] out 1"]
     )
     assert f"[{second} trainer 1] err 1\n" in result.stderr
-    assert "out" not in result.stderr.replace(str(head.project), "")
+    assert "] out" not in result.stderr
     assert "\x1b" not in result.stdout + result.stderr
 
 
