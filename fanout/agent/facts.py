@@ -26,6 +26,10 @@ def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
 
     pythons = (find_program(name, search_path, workdir) for name in request["pythons"])
     python = next(filter(None, pythons), None)
+    if python and request.get("requires"):
+        from fanout.agent.requirements import check_interpreter
+
+        check_interpreter(python, request["requires"], environment, head, workdir if has_workdir else None)
     program = request["program"]
     if request["is_script"]:
         has_program = os.path.exists(os.path.join(workdir, program))

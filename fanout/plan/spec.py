@@ -19,7 +19,8 @@ DEFAULT_SYNC_LIMIT = 256 << 20
 
 @dataclass(frozen=True)
 class Command:
-    kind: Literal["script", "module", "program"]
+    kind: Literal["script", "module", "program", "attachment"]
+    """An attachment is a Python script among the job's `attachments`."""
     target: str
     args: tuple[str, ...] = ()
 
@@ -87,6 +88,15 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Requirements:
+    """What the ranks' interpreter must be and have, checked on each node before anything starts."""
+
+    bytecode: str | None = None
+    """The only Python that can load what the head sends, such as "cpython 3.11"."""
+    modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class JobSpec:
     command: Command
     hosts: tuple[Host, ...]
@@ -118,6 +128,7 @@ class JobSpec:
     attachments: dict[str, str] = field(default_factory=dict)
     """Text files for the attempt's folder on every node."""
     has_results: bool = False
+    requires: Requirements | None = None
     is_bare: bool = False
     """The platform has set the framework's variables already, so the script runs once as it is."""
 
