@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import socket
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -17,14 +15,16 @@ from fanout.control.fleet import Fleet, gather
 from fanout.control.link import Link
 from fanout.control.progress import Countdown, Reporter
 from fanout.control.reachability import prove_addresses
+from fanout.control.without_ssh import own_address
 from fanout.errors import LaunchError, Problem
-from fanout.plan.addresses import Address, interface_of, permitted_interfaces
+from fanout.plan.addresses import permitted_interfaces
 from fanout.plan.facts import REPORTED_VARIABLES, NodeFacts
 from fanout.plan.layout import Site
 from fanout.plan.model import Attempt, Plan, Unfit
 from fanout.plan.placement import Placement, device_choice, members_by_node, place
 from fanout.plan.planner import make_plan
 from fanout.plan.ports import PortNeed, port_needs, service_nodes
+from fanout.plan.presumed import with_presumed_sites
 from fanout.plan.secrets import mask_text, secret_values
 from fanout.plan.spec import JobSpec
 from fanout.transport.base import ConnectError
@@ -90,20 +90,18 @@ class _Preparation:
         if self._problems:
             raise LaunchError(self._problems)
 
-        if len(facts) == len(spec.hosts):
+        sees_all_nodes = len(facts) == len(spec.hosts)
+        if sees_all_nodes:
             addresses = prove_addresses(spec, self._links, facts, reserved, self._report)
         else:
-            addresses = _given_addresses(spec, facts)
+            addresses = [own_address(spec, node, known) for node, known in facts.items()]
         delivery = code.deliver(self._links)
 
-        sites = []
-        for node, address in enumerate(addresses):
-            if node in facts:
-                ports, workdir = reserved[node]["ports"], delivery.workdirs[node]
-                sites.append(Site(facts[node], *placed[node], ports, address, workdir))
-            else:
-                sites.append(self._presumed_site(node, next(iter(facts.values())), address))
-        plan = make_plan(spec, attempt, sites)
+        sites = [
+            Site(facts[node], *placed[node], reserved[node]["ports"], address, delivery.workdirs[node])
+            for node, address in zip(spec.started_nodes, addresses, strict=True)
+        ]
+        plan = make_plan(spec, attempt, sites if sees_all_nodes else with_presumed_sites(spec, sites[0]))
         return Prepared(
             spec, replace(plan, notes=(*plan.notes, *delivery.notes)), self._links, facts, delivery
         )
@@ -171,39 +169,3 @@ class _Preparation:
             except Unfit as unfit:
                 self._problems.append(unfit.on(host.label))
         return placed
-
-    def _presumed_site(self, node: int, own: NodeFacts, address: Address) -> Site:
-        """Without SSH, another node is taken to be like this one, and its ports are all fixed."""
-        spec, facts = self._spec, own
-        if spec.hosts[node].gpus or spec.mapping:
-            spec, facts = replace(spec, devices=replace(spec.devices, check=False)), replace(own, env={})
-        try:
-            placement = place(spec, node, self._members[node], facts)
-            needs = port_needs(spec, node, placement, self._services)
-        except Unfit as unfit:
-            raise LaunchError([unfit.on(spec.hosts[node].label)]) from None
-        return Site(facts, placement, needs, [need.fixed or 0 for need in needs], address, own.workdir)
-
-
-def _given_addresses(spec: JobSpec, facts: Mapping[int, NodeFacts]) -> list[Address]:
-    addresses = [Address(host.addr or host.name, None) for host in spec.hosts]
-    for node, known in facts.items():
-        host, interface = spec.hosts[node], None
-        if host.interface or spec.network.interface:
-            interface = permitted_interfaces(host, spec.network.interface, known)[0].name
-        else:
-            with contextlib.suppress(OSError, UnicodeError):
-                interface = _own_interface(spec, node, known)
-        addresses[node] = replace(addresses[node], interface=interface)
-    return addresses
-
-
-def _own_interface(spec: JobSpec, node: int, facts: NodeFacts) -> str | None:
-    """The one with this node's address, or else the one through which the kernel would reach a peer."""
-    names = [host.addr or host.name for host in spec.hosts]
-    if spec.network.peers_are_known and (own := interface_of(socket.gethostbyname(names[node]), facts)):
-        return own
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        # Connecting a datagram socket only looks up the route. Nothing is sent.
-        route.connect((names[1 if node == 0 and spec.network.peers_are_known else 0], 9))
-        return interface_of(route.getsockname()[0], facts)

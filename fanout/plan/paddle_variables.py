@@ -11,6 +11,7 @@ _DEVICE_BACKENDS = {"gpu": "nccl", "xpu": "bkcl"}
 def common_to_both_modes(layout: Layout) -> dict[str, str]:
     variables = {
         "PADDLE_TRAINERS_NUM": str(len(layout.trainers)),
+        "PADDLE_NNODES": str(len(layout.sites)),
         "PADDLE_WITH_GLOO": "0",
         "PADDLE_GLOO_RENDEZVOUS": "3",
     }
@@ -30,7 +31,6 @@ def for_job(layout: Layout) -> dict[str, str]:
         **common_to_both_modes(layout),
         "PADDLE_MASTER": str(layout.services.get("paddle", layout.trainers[0].endpoint)),
         "PADDLE_GLOBAL_SIZE": str(len(layout.trainers)),
-        "PADDLE_NNODES": str(len(layout.sites)),
         "PADDLE_WORLD_DEVICE_IDS": ",".join(":".join(map(str, seat.visible)) for seat in layout.trainers),
         "PADDLE_AUTO_CLUSTER": "0",
     }
