@@ -25,6 +25,8 @@ class Problem:
     what: str
     said: str = ""
     hint: str = ""
+    peer: str = ""
+    """The other end, where a connection between two nodes failed."""
 
 
 class NodeError(FanoutError):

@@ -14,7 +14,7 @@ import time
 import zlib
 
 from fanout.agent.frames import Message
-from fanout.agent.processes import Process, all_processes, descendants, send_signal
+from fanout.agent.processes import Process, all_processes, descendants, is_doomed, send_signal
 
 MARK_VARIABLE = "FANOUT_MARK"
 # A process stuck in a driver may never die, so even the wait after SIGKILL has an end.
@@ -72,4 +72,7 @@ def sweep(name: str, since: int, sessions: dict[int, int], patience: float = KIL
 
 
 def describe_survivors(processes: list[Process]) -> list[Message]:
-    return [{"pid": process.pid, "name": process.name} for process in sorted(processes)[:50]]
+    described = [
+        {"pid": one.pid, "name": one.name, "is_doomed": is_doomed(one.pid)} for one in sorted(processes)
+    ]
+    return sorted(described, key=lambda one: bool(one["is_doomed"]))[:50]

@@ -62,6 +62,12 @@ def send_signal(process: Process, number: int) -> None:
             os.kill(process.pid, number)
 
 
+def is_doomed(pid: int) -> bool:
+    """Whether a SIGKILL waits for it. Such a process never runs its own code again."""
+    pending = read_text(f"/proc/{pid}/status").partition("ShdPnd:")[2].split()
+    return not pending or bool(int(pending[0], 16) >> 8 & 1)
+
+
 def oom_kill_count() -> int:
     _, found, rest = read_text("/proc/vmstat").partition("\noom_kill ")
     return int(rest.split()[0]) if found else 0

@@ -35,6 +35,7 @@ class Relay:
         self._loop = Loop()
         self._channel = Channel(self._loop, self._serve)
         self._environment: dict[str, str] = {}
+        self._last_setup: object = None
         self._leases = Leases()
         self._beacon: Beacon | None = None
         self._probes: dict[int, list[Call]] = {}
@@ -74,7 +75,11 @@ class Relay:
         return {"time": time.time()}
 
     def _on_inspect(self, request: Message, _: bytes) -> Message:
+        setup = (request["setup"], request["env"])
+        if request["setup"] and setup == self._last_setup:
+            request = {**request, "setup": None, "env": self._environment}
         facts, self._environment = gather_facts(request, self._channel.incoming)
+        self._last_setup = setup
         return {"facts": facts}
 
     def _on_reserve(self, request: Message, _: bytes) -> Message:
@@ -118,6 +123,11 @@ class Relay:
         self._code_lock.append(lock)
         return answer
 
+    def _on_let_go(self, request: Message, _: bytes) -> Message:
+        self._release()
+        self._unlock_code()
+        return {}
+
     def _unlock_code(self) -> None:
         while self._code_lock:
             os.close(self._code_lock.pop())
@@ -131,6 +141,11 @@ class Relay:
     def _on_commit(self, request: Message, shared: bytes) -> Message:
         """`shared` is the same for every node, so the head encodes it once."""
         self._on_close_beacon(request, b"")
+        notes = []
+        if "XDG_SESSION_ID" in os.environ:
+            from fanout.agent.logind import shield
+
+            notes = shield(self._channel.incoming)
         common = json.loads(shared)
         order = {**request["order"], "ports": list(self._leases.sockets)}
         order["env"] = {**common["env"], **order["env"]}
@@ -138,9 +153,8 @@ class Relay:
         try:
             start_supervisor(_folder(request), order, common["files"], self._environment, keep)
         finally:
-            self._release()
-            self._unlock_code()
-        return self._on_attach({**request, "events": 0, "offset": 0}, b"")
+            self._on_let_go(request, b"")
+        return {**self._on_attach({**request, "events": 0, "offset": 0}, b""), "notes": notes}
 
     def _on_attach(self, request: Message, _: bytes) -> Message:
         self._close_feed(request)

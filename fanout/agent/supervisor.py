@@ -16,6 +16,7 @@ import signal
 import socket
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fanout.agent import kernel, leftovers, ports, processes
 from fanout.agent.folders import AttemptFolder
@@ -23,6 +24,9 @@ from fanout.agent.frames import Chunk, Decoder, FrameError, Message, encode_chun
 from fanout.agent.journal import EventWriter, OutputWriter
 from fanout.agent.loop import Loop
 from fanout.agent.ranks import Rank, blames_a_peer
+
+if TYPE_CHECKING:
+    from fanout.agent.fence import Fence
 
 # A rank that lost a peer often exits before the rank at fault has said why. Give that one time to.
 CULPRIT_PATIENCE = 3.0
@@ -59,6 +63,7 @@ class Supervisor:
         self._told_of_space = False
         self._kill_at: float | None = None
         self._done = False
+        self._fence: Fence | None = None
         self._oom_kills = processes.oom_kill_count()
 
     def run(self) -> None:
@@ -75,6 +80,8 @@ class Supervisor:
             self._loop.set_timer("timeout", self._order["timeout"], partial(self._stop, "timeout"))
         self._renew_lease()
         self._start_wave(0)
+        if self._order["fence"]:
+            self._raise_fence(self._order["fence"])
         self._reap()
 
         while not self._done:
@@ -141,8 +148,10 @@ class Supervisor:
 
     def _obey(self, command: Message) -> None:
         self._renew_lease()
+        if self._fence:
+            self._fence.heard_head()
         if command["op"] == "stop":
-            self._stop("asked", command["grace"])
+            self._stop(command.get("reason", "asked"), command["grace"])
         elif command["op"] == "release":
             self._start_wave(command["wave"])
         elif command["op"] == "signal":
@@ -150,6 +159,15 @@ class Supervisor:
             for pid in self._running:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.Signals[command["name"]])
+
+    def _raise_fence(self, order: Message) -> None:
+        from fanout.agent.fence import Fence
+
+        # It notices within 5/8 of the node timeout, and the ranks must be gone before the whole has passed.
+        grace = min(self._order["grace"], order["node_timeout"] / 4)
+        self._fence = Fence(
+            self._loop, order, partial(self._record, "fenced"), partial(self._stop, "cut_off", grace)
+        )
 
     def _renew_lease(self) -> None:
         if self._order["lease"] is not None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import msgspec
 
+from fanout.agent.frames import Message
+from fanout.control import roster
 from fanout.control.client import Client
 from fanout.control.prepare import prepare
 from fanout.control.progress import Reporter
@@ -15,8 +19,8 @@ from fanout.control.request import JobRequest, create_job, load_request
 from fanout.control.state import JobState
 from fanout.control.summary import Summary, saved_summary, summarise
 from fanout.control.verdict import Verdict, find_leftovers
-from fanout.errors import FanoutError, Problem, UsageError
-from fanout.plan.model import Attempt, Plan
+from fanout.errors import FanoutError, LaunchError, Problem, UsageError
+from fanout.plan.model import Attempt, Note, Plan
 from fanout.store.home import all_jobs
 from fanout.store.job_folder import JobFolder
 from fanout.transport.base import Prompter
@@ -47,7 +51,26 @@ def start(request: JobRequest, prompter: Prompter | None, *, owned: bool = False
 def preview(request: JobRequest, prompter: Prompter | None, report: Reporter) -> Plan:
     """Prepares a launch on the real nodes, and then lets go of everything."""
     with request.open_fleet(prompter or Nobody()) as fleet:
-        return prepare(request.spec, Attempt("dry-run"), fleet, None, report).plan
+        pool, attempt = request.recovery.pool, Attempt("dry-run", max_restarts=request.recovery.max_restarts)
+        if pool is None:
+            return prepare(request.spec, attempt, fleet, None, report).plan
+        unfit: dict[str, Problem] = {}
+        while (
+            len(hosts := [one for one in request.spec.hosts if one.label not in unfit][: pool.most])
+            >= pool.fewest
+        ):
+            try:
+                plan = prepare(replace(request.spec, hosts=tuple(hosts)), attempt, fleet, None, report).plan
+            except LaunchError as error:
+                if not (blamed := roster.blame(error.problems, [host.label for host in hosts])):
+                    raise
+                unfit |= blamed
+            else:
+                left_out = (Note("warning", one.host, f"left out: {one.what}") for one in unfit.values())
+                return replace(plan, notes=(*left_out, *plan.notes))
+        raise LaunchError(
+            [*unfit.values(), Problem("", f"it needs {pool.fewest} nodes, and {len(hosts)} can be used")]
+        )
 
 
 def verdict_of(state: JobState) -> Verdict | None:
@@ -94,3 +117,20 @@ def wait_until_stopped(client: Client) -> tuple[Problem, ...]:
     if find_leftovers(client.state):
         client.ask("settle")
     return find_leftovers(client.state)
+
+
+def restart(client: Client, grace: float | None) -> int:
+    """Returns the number of the attempt that is being stopped."""
+    return int(_ask_of_running_job(client, "restart", grace=grace)["attempt"])
+
+
+def scale(client: Client, size: int) -> int:
+    """Returns how many nodes the job could use now."""
+    return int(_ask_of_running_job(client, "scale", size=size)["usable"])
+
+
+def _ask_of_running_job(client: Client, op: str, **fields: Any) -> Message:
+    answer = client.ask(op, **fields) if client.state.ended_at is None else None
+    if answer is None:
+        raise UsageError(f"job {client.folder.id} has ended", "start it anew with `fanout run`")
+    return answer

@@ -10,12 +10,13 @@ from typing import Any, Literal
 from fanout.api import values
 from fanout.errors import UsageError
 
-COMMON, HOSTS, DEVICES, CODE, LIMITS, NETWORK, SSH, SERVERS, LAUNCHERS = GROUPS = (
+COMMON, HOSTS, DEVICES, CODE, LIMITS, RESTARTS, NETWORK, SSH, SERVERS, LAUNCHERS = GROUPS = (
     "Everyday",
     "Hosts",
     "Devices",
     "Code and environment",
     "Limits",
+    "Restarts and elastic jobs",
     "Network",
     "SSH",
     "Parameter servers",
@@ -55,6 +56,16 @@ def _switch(group: str, help: str, *aliases: str) -> Any:
     return field(default=False, metadata={"option": (group, None, values.switch, help, aliases, False)})
 
 
+def _node_count(value: object) -> tuple[int, int]:
+    ends = value if isinstance(value, list | tuple) else str(value).split(":")
+    if len(ends) not in (1, 2):
+        raise UsageError(f"expected N or MIN:MAX, not {value!r}")
+    fewest, most = values.count(ends[0]), values.count(ends[-1])
+    if fewest > most:
+        raise UsageError(f"the range {fewest}:{most} runs backward")
+    return fewest, most
+
+
 _BACKENDS = ("gloo", "nccl", "bkcl", "xccl", "flagcx", "heter", "auto")
 RUN_MODES = ("collective", "ps", "ps-heter")
 
@@ -75,7 +86,8 @@ class Options:
 
     include: str | None = _value(HOSTS, "HOSTS", values.joined, "Use only these (a,b or a:0,1@b).")
     exclude: str | None = _value(HOSTS, "HOSTS", values.joined, "Leave these out.")
-    nnodes: int | None = _value(HOSTS, "N", values.count, "Use this many hosts.")
+    nnodes: int | None = _value(HOSTS, "N|MIN:MAX", _node_count,
+        "Use N hosts, with the rest as spares; or be elastic.", "--np")
     node_rank: int | Literal["auto"] | None = _value(HOSTS, "K", values.word_or(("auto",),
         values.whole(0, 99_999)),
         "No SSH: start only node K's share, here. auto asks the scheduler.")
@@ -107,6 +119,15 @@ class Options:
     node_timeout: float | None = _value(LIMITS, "TIME", values.some_seconds,
         "Call a node lost when nobody reaches it for this long (60 s).")
     log_cap: int | None = _value(LIMITS, "SIZE", values.size, "Output that a node keeps for the head (2G).")
+
+    max_restarts: int | None = _value(RESTARTS, "N", values.whole(0, 1_000_000),
+        "Start the job again after a failure, this often.", "--max-restart")
+    elastic_timeout: float | None = _value(RESTARTS, "TIME", values.seconds,
+        "How long the members must be still before a change (30 s).")
+    discover: str | None = _value(RESTARTS, "COMMAND", values.text,
+        "Prints the hostfile of the moment.", "--host-discovery-script")
+    elastic_server: str | None = _value(RESTARTS, "HOST:PORT", values.joined,
+        "The etcd in which machines join --job-id.")
 
     interface: str | None = _value(NETWORK, "NAME|CIDR", values.text, "The network to train on.")
     port_range: tuple[int, int] | None = _value(NETWORK, "LOW-HIGH", values.port_range,
@@ -153,10 +174,19 @@ class Options:
     enable_auto_mapping: bool = _switch(LAUNCHERS, "Let Paddle map ranks to devices, then run them.")
     cluster_topo_path: str | None = _value(LAUNCHERS, "FILE", values.path, "The topology for that.")
     rank_mapping_path: str | None = _value(LAUNCHERS, "FILE", values.path, "A mapping made earlier.")
+
+    fewest_nodes: int | None = field(default=None, init=False)
+    """The MIN of --nnodes MIN:MAX, of which `nnodes` keeps the MAX."""
+
+    def __post_init__(self) -> None:
+        given: object = self.nnodes
+        fewest, most = given if isinstance(given, tuple) else (given, given)
+        object.__setattr__(self, "fewest_nodes", fewest)
+        object.__setattr__(self, "nnodes", most)
 # fmt: on
 
 
-OPTIONS = {one.name: Option(one.name, *one.metadata["option"]) for one in fields(Options)}
+OPTIONS = {one.name: Option(one.name, *one.metadata["option"]) for one in fields(Options) if one.init}
 _BY_SPELLING = {
     spelling: option
     for option in OPTIONS.values()

@@ -12,6 +12,7 @@ from typing import Literal
 from fanout.api import cluster
 from fanout.api.files import read_text_file
 from fanout.api.options import Options, flag
+from fanout.api.recovery import find_pool, recovery_for
 from fanout.api.server_options import is_server_job, parse_role_args, role_groups, server_job
 from fanout.api.variables import collect_variables
 from fanout.control.request import JobRequest
@@ -76,7 +77,8 @@ def build_request(words: Sequence[str], options: Options, environ: Mapping[str, 
         with_coverage=environ.get("WITH_COVERAGE") == "ON",
         log_dir=options.log_dir,
     )
-    spec = _with_places(spec, options, environ)
+    pool, candidates = find_pool(options, environ) or (None, ())
+    spec = replace(spec, hosts=candidates) if pool else _with_places(spec, options, environ)
     spec = replace(
         spec,
         env=collect_variables(options, environ, is_remote=spec.local_node is None),
@@ -86,7 +88,8 @@ def build_request(words: Sequence[str], options: Options, environ: Mapping[str, 
     if spec.template and (unknown := unknown_placeholders(arguments)):
         known = " ".join(f"{{{name}}}" for name in PLACEHOLDERS)
         raise UsageError(f"--template knows no {{{unknown[0]}}}", f"it fills in {known}")
-    return JobRequest(spec, cluster.ssh_options(options) if spec.local_node is None else None)
+    ssh = cluster.ssh_options(options) if spec.local_node is None else None
+    return JobRequest(spec, ssh, recovery_for(options, spec, pool))
 
 
 def _active_python(environ: Mapping[str, str]) -> str | None:

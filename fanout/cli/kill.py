@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 import click
 
 from fanout.api import jobs, values
+from fanout.api.node_jobs import NodeJob, Survey
 from fanout.cli import exit_status
 from fanout.cli.arguments import checked_by, jobs_argument
+from fanout.cli.job_options import HOST_OPTIONS, JobCommand
 from fanout.cli.problems import problem_lines, show_lines
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say
+from fanout.cli.surveys import asks_the_nodes, survey
 from fanout.control.client import Client
+from fanout.control.summary import Summary
 from fanout.errors import FanoutError, NodeError, Problem, UsageError
+from fanout.hosts.ranges import fold_hosts
 from fanout.store.home import all_jobs, find_job
 from fanout.store.job_folder import JobFolder
 
 
+def _which_one(running: Sequence[Summary | NodeJob]) -> UsageError:
+    names = "".join(f"\n  {job.id}  {job.name or ''}  {' '.join(job.command)[:60]}" for job in running)
+    return UsageError(f"{len(running)} jobs are running:{names}", "name one of them, or use --all")
+
+
 def _choose(references: tuple[str, ...], *, everything: bool) -> list[JobFolder]:
     if references:
-        if everything:
-            raise UsageError("give either a job or --all")
         return list({folder.id: folder for folder in map(find_job, references)}.values())
     folders = {folder.id: folder for folder in all_jobs()}
     # Only the choice of "the one running job" depends on knowing which still run.
@@ -31,8 +40,7 @@ def _choose(references: tuple[str, ...], *, everything: bool) -> list[JobFolder]
     running = [job for job in found if job.ended is None and job.state != "unknown"]
     unfinished = [job for job in found if job.ended is not None and not job.is_settled]
     if len(running) > 1 and not everything:
-        names = "".join(f"\n  {job.id}  {job.name or ''}  {' '.join(job.command)[:60]}" for job in running)
-        raise UsageError(f"{len(running)} jobs are running:{names}", "name one of them, or use --all")
+        raise _which_one(running)
     return [folders[job.id] for job in (running + unfinished if everything else running or unfinished)]
 
 
@@ -58,7 +66,26 @@ def _report(client: Client) -> int:
     return 0
 
 
-@click.command("kill")
+def _kill_on_nodes(
+    found: Survey, references: tuple[str, ...], grace: float | None, *, everything: bool
+) -> None:
+    try:
+        chosen = [found.find(reference) for reference in references]
+    except UsageError as error:
+        raise (NodeError(error.message, found.problems) if found.problems else error) from None
+    if not references:
+        chosen = [job for job in found.jobs() if job.state == "running" or everything]
+        if len(chosen) > 1 and not everything:
+            raise _which_one(chosen)
+    if problems := [*found.kill(chosen, grace), *found.problems]:
+        raise NodeError("something may be left on these nodes", problems)
+    for job in chosen:
+        say(f"fanout: nothing of job {job.id} is left on {fold_hosts(job.hosts)}")
+    if not chosen:
+        say("fanout: no job is running")
+
+
+@click.command("kill", cls=JobCommand)
 @jobs_argument
 @click.option("--all", "everything", is_flag=True, help="Every running job of this head.")
 @click.option(
@@ -72,11 +99,26 @@ def _report(client: Client) -> int:
     help="Only send this signal to the ranks, such as USR1.",
 )
 def command(
-    references: tuple[str, ...], everything: bool, grace: float | None, signal_name: str | None
+    references: tuple[str, ...],
+    everything: bool,
+    grace: float | None,
+    signal_name: str | None,
+    **given: object,
 ) -> int:
-    """Stop JOB, or the only running job: SIGTERM, the grace, then SIGKILL, for all that it started."""
+    """Stop JOB, or the only running job: SIGTERM, the grace, then SIGKILL, for all that it started.
+
+    With -H the job is looked for on those nodes, so this head need not have started it.
+    """
     if signal_name and grace is not None:
         raise UsageError("--signal stops nothing, so --grace has no meaning with it")
+    if references and everything:
+        raise UsageError("give either a job or --all")
+    if asks_the_nodes(given):
+        if signal_name:
+            raise UsageError("--signal needs the job's own head, and does not go with -H")
+        with survey(command, given) as on_nodes:
+            _kill_on_nodes(on_nodes, references, grace, everything=everything)
+        return 0
     folders = _choose(references, everything=everything)
     if not folders:
         if signal_name:
@@ -90,3 +132,6 @@ def command(
             else:
                 client.stop(grace)
         return 0 if signal_name else max(map(_report, clients), default=0)
+
+
+command.take(HOST_OPTIONS, up_to_a_command=False)

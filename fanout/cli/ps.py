@@ -9,41 +9,61 @@ from dataclasses import asdict
 import click
 
 from fanout.api import jobs
+from fanout.api.node_jobs import NodeJob, Survey
 from fanout.cli import wording
 from fanout.cli.arguments import json_option
+from fanout.cli.job_options import HOST_OPTIONS, JobCommand
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say, show_json
+from fanout.cli.surveys import asks_the_nodes, survey
 from fanout.cli.tables import Cell, show_table
 from fanout.control.summary import Summary
+from fanout.errors import NodeError
 from fanout.hosts.ranges import fold_hosts
 from fanout.store.home import all_jobs
 
 STATE_STYLES = {"running": "green", "failed": "red", "lost": "red", "timed_out": "red", "not_started": "red"}
+_HEADINGS = ("JOB", "NAME", "STATE", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
 _ENDED_SHOWN = 10
 _WIDEST_HOSTS = 30
 
 
-def _row(job: Summary) -> list[Cell]:
+def _row(job: Summary | NodeJob, took: str) -> list[Cell]:
     hosts = fold_hosts(job.hosts)
     return [
         job.id,
         job.name or "",
         (job.state.replace("_", " "), STATE_STYLES.get(job.state, "")),
         f"{wording.duration(time.time() - job.created)} ago",
-        wording.duration((job.ended or time.time()) - job.created),
+        took,
         str(job.ranks),
         hosts if len(hosts) <= _WIDEST_HOSTS else wording.counted(len(job.hosts), "host"),
         shlex.join(job.command),
     ]
 
 
-@click.command("ps")
+def _show_from_nodes(found: Survey, *, as_json: bool) -> None:
+    if as_json:
+        show_json([asdict(job) for job in found.jobs()])
+    elif found.jobs():
+        show_table(_HEADINGS, (_row(job, "") for job in found.jobs()))
+    else:
+        say("fanout: the nodes have no jobs of yours")
+    if found.problems:
+        raise NodeError("some nodes could not be asked", found.problems)
+
+
+@click.command("ps", cls=JobCommand)
 @click.option(
     "-a", "--all", "show_all", is_flag=True, help=f"Every ended job, not only the last {_ENDED_SHOWN}."
 )
 @json_option
-def command(show_all: bool, as_json: bool) -> None:
-    """List the jobs that this head started, oldest first."""
+def command(show_all: bool, as_json: bool, **given: object) -> None:
+    """List the jobs that this head started, oldest first; or with -H, yours on those nodes."""
+    if asks_the_nodes(given):
+        with survey(command, given) as on_nodes:
+            _show_from_nodes(on_nodes, as_json=as_json)
+        return
     folders = all_jobs()
     ended = [folder for folder in folders if folder.has_ended]
     hidden = set() if show_all or as_json else set(ended[:-_ENDED_SHOWN])
@@ -51,8 +71,14 @@ def command(show_all: bool, as_json: bool) -> None:
     if as_json:
         show_json([asdict(job) for job in found])
     elif found:
-        show_table(["JOB", "NAME", "STATE", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND"], map(_row, found))
+        show_table(
+            _HEADINGS,
+            (_row(job, wording.duration((job.ended or time.time()) - job.created)) for job in found),
+        )
     else:
         say("fanout: there are no jobs")
     if hidden:
         say(f"fanout: --all adds {wording.counted(len(hidden), 'older job')}", "dim")
+
+
+command.take(HOST_OPTIONS, up_to_a_command=False)

@@ -18,7 +18,7 @@ _HEADLINES = {
     "stopped": ("was stopped", "yellow"),
     "timed_out": ("was stopped", "red"),
     "not_started": ("could not start", "red"),
-    "lost": ("failed: a node was lost", "red"),
+    "lost": ("failed", "red"),
     "failed": ("failed", "red"),
 }
 _MOST_OTHER_FAILURES = 10
@@ -61,7 +61,8 @@ def verdict_lines(
         if alike:
             yield f"  failed in the same way: {_who(alike)}", ""
     else:
-        yield headline + (f": {verdict.reason}" if verdict.reason else ""), style
+        reason = verdict.reason or ("a node was lost" if verdict.outcome == "lost" else "")
+        yield headline + (f": {reason}" if reason else ""), style
     yield from problem_lines(verdict.problems)
     yield from ((f"  {line}", "") for line in verdict.stacks.splitlines())
 

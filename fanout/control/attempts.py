@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,15 +11,18 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fanout.agent.folders import MAPPING_FILE
-from fanout.control import policy
+from fanout.control.auto_mapping import fetch_mapping
 from fanout.control.fleet import gather
+from fanout.control.membership import Membership, Shortage
 from fanout.control.prepare import Prepared, prepare, spec_secrets
+from fanout.control.progress import Progress
+from fanout.control.relaunch import Relaunch, next_launch
 from fanout.control.state import AttemptState
-from fanout.control.verdict import RankEnd, Verdict, judge
+from fanout.control.verdict import Outcome, RankEnd, Verdict, judge
 from fanout.errors import FanoutError, LaunchError, Problem
+from fanout.hosts.ranges import fold_hosts
 from fanout.plan.mapping import apply_mapping
-from fanout.plan.model import Attempt
+from fanout.plan.model import Attempt, Note
 from fanout.plan.secrets import mask_text
 from fanout.plan.spec import JobSpec
 from fanout.store.job_folder import write_json
@@ -26,12 +30,27 @@ from fanout.store.job_folder import write_json
 if TYPE_CHECKING:
     from fanout.control.controller import Controller
 
+_RETRY_SECONDS = 2.0
+
+
+def _problems_of(error: FanoutError | OSError) -> list[Problem]:
+    if isinstance(error, LaunchError):
+        return list(error.problems)
+    if isinstance(error, FanoutError):
+        return [Problem("", error.message, hint=error.hint)]
+    return [Problem("", f"on the head: {error}")]
+
 
 class Attempts:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._state = controller.state
+        self._recovery = controller.request.recovery
+        self.membership = Membership(controller, self._recovery.pool) if self._recovery.pool else None
         self._is_busy = False
+        self._retry_at = 0.0
+        self._failing_since: float | None = None
+        self._shown: Progress | None = None
 
     def resume(self, *, may_launch: bool) -> None:
         """`fanout status`, days after a launch was cut short, must not start the job."""
@@ -41,42 +60,71 @@ class Attempts:
 
     def advance(self) -> None:
         """Called while no attempt is under way."""
-        state, controller = self._state, self._controller
+        state = self._state
         is_between = state.attempt is None or state.next_attempt is not None
         if is_between and (state.user_stop or state.launch_problems):
             self._end(judge(state))
+        elif is_between and self._controller.time_left() == 0:
+            self._end(replace(judge(state), outcome="timed_out", reason="it reached its time limit"))
         elif self._is_busy:
             return
-        elif is_between:
-            self._is_busy = True
-            restarts = state.next_attempt["restarts"] if state.next_attempt else 0
-            attempt = Attempt(state.id, len(state.attempts), restarts)
-            controller.in_background(partial(self._prepare, self._spec(), attempt))
-        else:
+        elif not is_between:
             self._conclude(state.attempts[-1], judge(state))
+        elif time.time() >= max(self._retry_at, self._due()):
+            self._launch()
+
+    def _due(self) -> float:
+        relaunch = self._state.next_attempt
+        return float(relaunch["time"] + relaunch["delay"]) if relaunch else 0.0
 
     def _spec(self) -> JobSpec:
         spec = self._controller.request.spec
         return apply_mapping(spec, self._state.mapping, "the mapping") if self._state.mapping else spec
 
     def _conclude(self, attempt: AttemptState, verdict: Verdict) -> None:
-        spec = self._spec()
-        if self._state.user_stop or verdict.leftovers:
-            self._end(verdict)
-        elif reason := policy.lost_port(self._state, verdict):
-            self._again(f"{reason}; starting again on fresh ports", attempt.restarts)
-        elif verdict.outcome == "succeeded" and spec.mapping and not spec.mapping.is_mapped:
+        spares = len(self.membership.spares()) if self.membership else 0
+        if relaunch := next_launch(self._state, verdict, self._recovery, spares):
+            self._again(relaunch)
+        elif verdict.outcome == "succeeded" and attempt.is_mapping_search and not self._state.user_stop:
             self._is_busy = True
-            self._controller.in_background(partial(self._fetch_mapping, spec, attempt))
+            self._controller.in_background(partial(self._fetch_mapping, attempt))
         else:
             self._end(verdict)
 
-    def _again(self, reason: str, restarts: int, **more: object) -> None:
+    def _again(self, relaunch: Relaunch, **more: object) -> None:
         self._is_busy = False
         verdict = msgspec.to_builtins(self._masked(judge(self._state)))
-        self._controller.record(
-            {"kind": "again", "reason": reason, "restarts": restarts, "verdict": verdict, **more}
-        )
+        self._controller.record({"kind": "again", **asdict(relaunch), "verdict": verdict, **more})
+
+    def _fetch_mapping(self, attempt: AttemptState) -> Callable[[], None]:
+        try:
+            mapping = fetch_mapping(self._controller.fleet, self._spec(), attempt)
+        except FanoutError as error:
+            return partial(self._end, Verdict("not_started", problems=tuple(_problems_of(error))))
+        relaunch = Relaunch("mapped", "the ranks are mapped; starting them", attempt.restarts)
+        return partial(self._again, relaunch, mapping=mapping)
+
+    def _launch(self) -> None:
+        state, spec = self._state, self._spec()
+        if self.membership:
+            hosts = self.membership.choose()
+            if isinstance(hosts, Shortage):
+                outcome: Outcome = "lost" if state.attempts else "not_started"
+                self._end(
+                    replace(judge(state), outcome=outcome, reason=hosts.reason, problems=hosts.problems)
+                )
+                return
+            waiting = None if hosts else Progress("waiting for nodes", *self.membership.describe_wait())
+            if waiting != self._shown:
+                self._shown = waiting
+                self._controller.viewers.show_progress(waiting)
+            if hosts is None:
+                return
+            spec = replace(spec, hosts=tuple(hosts))
+        self._is_busy = True
+        restarts = state.next_attempt["restarts"] if state.next_attempt else 0
+        attempt = Attempt(state.id, len(state.attempts), restarts, self._recovery.max_restarts)
+        self._controller.in_background(partial(self._prepare, spec, attempt))
 
     def _prepare(self, spec: JobSpec, attempt: Attempt) -> Callable[[], None]:
         controller = self._controller
@@ -84,50 +132,70 @@ class Attempts:
             prepared = prepare(
                 spec, attempt, controller.fleet, controller.folder.code, controller.viewers.show_progress
             )
-        except LaunchError as error:
-            return partial(self._fail, list(error.problems))
-        except FanoutError as error:
-            return partial(self._fail, [Problem("", error.message, hint=error.hint)])
-        except OSError as error:
-            return partial(self._fail, [Problem("", f"on the head: {error}")])
-        with contextlib.suppress(OSError):
-            write_json(controller.folder.plan(attempt.number), msgspec.to_builtins(prepared.plan))
-        return partial(self._start, prepared)
+        except (FanoutError, OSError) as error:
+            return partial(self._could_not_prepare, spec, _problems_of(error))
+        notes = self._notes_on_moving(prepared) if attempt.number == 0 else []
+        return partial(self._start, prepared, notes)
 
-    def _start(self, prepared: Prepared) -> None:
-        self._is_busy = False
+    def _notes_on_moving(self, prepared: Prepared) -> list[Note]:
+        if not self._recovery.may_move(self._controller.request.spec):
+            return []
+        nodes = prepared.plan.nodes
+        asked = {
+            one.index: prepared.links[one.index].call("node_jobs.identify_workdir", workdir=one.workdir)
+            for one in nodes
+        }
+        places = {answer["identity"] for answer in gather(asked, []).values()}
+        # One node alone shows nothing about sharing, unless the folder is the user's own.
+        if len(places) == 1 and (len(nodes) > 1 or not prepared.delivery.projects):
+            return []
+        text = (
+            f"the job may move between nodes, and they do not share {nodes[0].workdir}: checkpoints written "
+            "there would stay behind; write them to shared storage"
+        )
+        return [Note("warning", "", text)]
+
+    def _start(self, prepared: Prepared, notes: list[Note]) -> None:
+        self._is_busy, self._failing_since = False, None
         self._controller.viewers.show_progress(None)
-        if self._state.ended_at is None and not self._state.user_stop:
-            self._controller.start_attempt(prepared)
+        if self._state.ended_at is not None or self._state.user_stop:
+            return
+        hosts = fold_hosts(host.label for host in prepared.spec.hosts)
+        last = self._state.attempt
+        if last and hosts != fold_hosts(node.host.label for node in last.nodes.values()):
+            self._controller.warn(f"attempt {last.number + 1} runs on {hosts}")
+        self._controller.start_attempt(
+            replace(prepared, plan=replace(prepared.plan, notes=(*prepared.plan.notes, *notes)))
+        )
+        if self.membership and last is None and (spares := self.membership.spares()):
+            self._controller.record(
+                {"kind": "note", **asdict(Note("info", "", f"spares: {fold_hosts(spares)}"))}
+            )
+        with contextlib.suppress(OSError):
+            write_json(
+                self._controller.folder.plan(prepared.plan.attempt.number), msgspec.to_builtins(prepared.plan)
+            )
+
+    def _could_not_prepare(self, spec: JobSpec, problems: list[Problem]) -> None:
+        self._is_busy = False
+        self._failing_since = self._failing_since or time.monotonic()
+        if self.membership and self.membership.leave_out(problems, spec.hosts):
+            return
+        # A node that is rebooting, or a GPU that is still being freed, may be fine in a moment.
+        relaunch = self._state.next_attempt
+        is_restart = relaunch is not None and relaunch["cause"] not in ("port", "mapped")
+        if is_restart and time.monotonic() - self._failing_since < self._recovery.elastic_timeout:
+            self._retry_at = time.time() + _RETRY_SECONDS
+        else:
+            self._fail(problems)
 
     def _fail(self, problems: list[Problem]) -> None:
-        self._is_busy = False
         if self._state.ended_at is None:
             self._controller.record({"kind": "launch_failed", "problems": [asdict(one) for one in problems]})
 
-    def _fetch_mapping(self, spec: JobSpec, attempt: AttemptState) -> Callable[[], None]:
-        node = attempt.nodes[min(attempt.nodes)]
-        folder = attempt.address_of(node)
-        path = f"{folder['root']}/{folder['name']}/{MAPPING_FILE}"
-        links, problems = self._controller.fleet.connect_all([node.host])
-        answers = gather({0: links[0].call("outputs.read", path=path, offset=0)} if links else {}, problems)
-        try:
-            if not answers:
-                hint = "Paddle writes it when a static-graph script with semi_auto set calls minimize()"
-                said = problems[0].what
-                raise LaunchError(
-                    [Problem(node.host.label, "the first phase left no rank mapping", said, hint)]
-                )
-            mapping = answers[0]["blob"].decode("utf-8", "replace")
-            apply_mapping(spec, mapping, f"the mapping from {node.host.label}")
-        except LaunchError as error:
-            return partial(self._end, Verdict("not_started", problems=error.problems))
-        except FanoutError as error:
-            return partial(self._end, Verdict("not_started", problems=(Problem("", error.message),)))
-        return partial(self._again, "the ranks are mapped; starting them", attempt.restarts, mapping=mapping)
-
     def _end(self, verdict: Verdict) -> None:
-        self._controller.end(self._masked(verdict))
+        if self._state.ended_at is None:
+            self._controller.end(self._masked(verdict))
 
     def _masked(self, verdict: Verdict) -> Verdict:
         secrets = spec_secrets(self._controller.request.spec)

@@ -20,7 +20,7 @@ from fanout.agent.frames import PROTOCOL, Decoder, Message, encode_message
 from fanout.control import sockets
 from fanout.control.progress import Progress
 from fanout.control.state import JobState, apply, fold
-from fanout.errors import FanoutError
+from fanout.errors import FanoutError, UsageError
 from fanout.store.event_log import read_events
 from fanout.store.job_folder import JobFolder
 from fanout.transport.base import Prompter
@@ -101,7 +101,7 @@ class Client:
         del self._unanswered[request["id"]]
         answer = self._answers.pop(request["id"], None)
         if answer and "refusal" in answer:
-            raise FanoutError(answer["refusal"])
+            raise UsageError(answer["refusal"])
         return answer
 
     def poll(self, timeout: float | None) -> None:

@@ -50,7 +50,8 @@ class Commands:
         if command["op"] == "call":
             self._controller.call_nodes(command["function"], command["fields"], reply)
         else:
-            reply(self._signal(command["name"]) if command["op"] == "signal" else {})
+            handlers = {"signal": self._signal, "restart": self._restart, "scale": self._scale}
+            reply(handlers[command["op"]](command) if command["op"] in handlers else {})
 
     def _obey(self, viewer: Viewer, command: Message) -> None:
         controller, op = self._controller, command["op"]
@@ -63,17 +64,39 @@ class Commands:
             controller.record({"kind": "stop", "reason": "user", "grace": grace})
         elif op == "dismiss":
             self.is_dismissed = True
-        elif op in ("catch_up", "fetch", "settle", "signal", "call"):
+        elif op in ("catch_up", "fetch", "settle", "signal", "call", "restart", "scale"):
             self._waiting.append((viewer, command))
         elif "id" in command:
             refusal = "this job's controller is from an older fanout, which cannot do that"
             controller.viewers.tell(viewer, {"reply": command["id"], "refusal": refusal})
 
-    def _signal(self, name: str) -> Message:
+    def _restart(self, command: Message) -> Message:
+        controller, attempt = self._controller, self._controller.state.attempt
+        if attempt is None or attempt.stop or controller.state.phase not in ("running", "starting"):
+            return {"refusal": f"job {controller.state.id} is not running: it is {controller.state.phase}"}
+        if not attempt.has_all_trainers:
+            return {"refusal": "this is one node's share of a job, which cannot be restarted alone"}
+        grace = controller.request.spec.limits.grace if command["grace"] is None else command["grace"]
+        controller.record(
+            {"kind": "stop", "reason": "restart", "grace": grace, "detail": "restarted on request"}
+        )
+        return {"attempt": attempt.number}
+
+    def _scale(self, command: Message) -> Message:
+        controller = self._controller
+        pool, membership = controller.request.recovery.pool, controller.attempts.membership
+        if not (pool and membership and pool.is_elastic):
+            return {"refusal": f"job {controller.state.id} is not elastic: it has no --nnodes MIN:MAX"}
+        if not pool.fewest <= command["size"] <= pool.most:
+            return {"refusal": f"job {controller.state.id} runs on {pool.fewest} to {pool.most} nodes"}
+        controller.record({"kind": "scaled", "size": command["size"]})
+        return {"usable": membership.describe_wait()[0]}
+
+    def _signal(self, command: Message) -> Message:
         missed = []
         for follower in self._controller.current_followers():
             if not follower.node.is_over:
-                follower.tell({"op": "signal", "name": name})
+                follower.tell({"op": "signal", "name": command["name"]})
                 if follower.link is None:
                     missed.append(follower.node.host.label)
         return {"missed": missed}

@@ -9,9 +9,12 @@ from collections.abc import Iterator
 import msgspec
 
 from fanout.agent.frames import RESULTS, STDERR, STDOUT, Message
-from fanout.control.policy import RESTART_STATUS
 from fanout.control.prepare import Prepared
+from fanout.control.relaunch import RESTART_STATUS
 from fanout.plan.model import Process
+
+# Enough that they are not all down at once, and few enough to keep each order small.
+_FENCE_PEERS = 16
 
 
 def _good_codes(prepared: Prepared) -> list[int]:
@@ -66,7 +69,24 @@ def shared_part(prepared: Prepared) -> bytes:
     return json.dumps({"env": prepared.plan.env, "files": prepared.plan.files}).encode("ascii")
 
 
-def node_orders(prepared: Prepared, created: float, time_left: float | None) -> Iterator[tuple[int, Message]]:
+def _fence(prepared: Prepared, index: int) -> Message:
+    nodes, facts = prepared.plan.nodes, prepared.facts
+
+    def sshd(node: int) -> list[Message]:
+        addresses = dict.fromkeys(filter(None, (facts[node].ssh_address, nodes[node].address)))
+        return [{"address": address, "port": facts[node].ssh_port} for address in addresses]
+
+    peers = [(index + step) % len(nodes) for step in range(1, min(len(nodes), _FENCE_PEERS + 1))]
+    return {
+        "own_sshd": sshd(index)[0],
+        "peers": [sshd(peer) for peer in peers],
+        "node_timeout": prepared.spec.limits.node_timeout,
+    }
+
+
+def node_orders(
+    prepared: Prepared, created: float, time_left: float | None, *, is_fenced: bool
+) -> Iterator[tuple[int, Message]]:
     spec, plan = prepared.spec, prepared.plan
     processes: dict[int, list[Process]] = defaultdict(list)
     for process in plan.processes:
@@ -91,6 +111,7 @@ def node_orders(prepared: Prepared, created: float, time_left: float | None) -> 
             "grace": spec.limits.grace,
             "timeout": time_left,
             "lease": spec.limits.lease,
+            "fence": _fence(prepared, index) if is_fenced and len(plan.nodes) > 1 else None,
             "log_cap": spec.limits.log_cap,
             "good_codes": _good_codes(prepared),
             "servers": [process.rank for process in processes[index] if process.role == "server"],

@@ -38,7 +38,7 @@ from fanout.store.mirror import Mirror
 _TICK_SECONDS = 0.25
 # After that, a node that was lost is cleaned by the next command that names the job.
 _LINGER_SECONDS = 24 * 3600.0
-_INTENTS = ("planned", "stop", "again", "ended")
+_INTENTS = ("planned", "stop", "again", "scaled", "ended")
 
 
 class Controller:
@@ -100,6 +100,9 @@ class Controller:
                 next_tick = time.monotonic() + _TICK_SECONDS
                 self._watch.tick()
                 self._plain_logs.write_some()
+                self._retire_old_attempts()
+                if self.attempts.membership and self.state.ended_at is None:
+                    self.attempts.membership.tick()
             self._advance()
             self._save()
             self.viewers.publish_events()
@@ -131,16 +134,22 @@ class Controller:
 
         self.in_background(collect)
 
+    def time_left(self) -> float | None:
+        """--timeout counts from the first attempt's start."""
+        limit, attempts = self.request.spec.limits.timeout, self.state.attempts
+        return max(limit - (time.time() - attempts[0].time), 0) if limit and attempts else limit
+
     def start_attempt(self, prepared: Prepared) -> None:
-        limit, first = prepared.spec.limits.timeout, self.state.attempts[:1]
-        time_left = None if limit is None else max(limit - sum(time.time() - one.time for one in first), 0)
         for note in prepared.plan.notes:
             if note not in self.state.notes:
                 self.record({"kind": "note", **asdict(note)})
         self.record(commit.planned_event(prepared))
         followers = {follower.node.index: follower for follower in self._follow(self.state.attempts[-1])}
         shared = commit.shared_part(prepared)
-        for node, order in commit.node_orders(prepared, self.folder.created, time_left):
+        is_fenced = self.request.recovery.may_restart(self.request.spec)
+        for node, order in commit.node_orders(
+            prepared, self.folder.created, self.time_left(), is_fenced=is_fenced
+        ):
             followers[node].commit(prepared.links[node], order, shared)
 
     def end(self, verdict: Verdict) -> None:
@@ -187,20 +196,32 @@ class Controller:
         has_lingered = time.time() - max(self.state.ended_at, self._began) > _LINGER_SECONDS
         return (self.state.is_settled and self._is_saved) or has_lingered or self._commands.is_dismissed
 
-    def _tidy_up(self) -> None:
+    def _retire_old_attempts(self) -> None:
+        def is_old(follower: Follower) -> bool:
+            return follower.attempt is not self.state.attempt and follower.node.is_drained
+
+        if (old := list(filter(is_old, self.followers))) and self._log.save(durably=True):
+            self.followers = [follower for follower in self.followers if not is_old(follower)]
+            threading.Thread(target=self._discard_on_nodes, args=(old,), daemon=True).start()
+
+    def _discard_on_nodes(self, followers: list[Follower]) -> None:
         """The nodes' copies go only once the head's are safely on disk."""
-        self._plain_logs.write_all()
         discards = []
-        with contextlib.suppress(OSError):
-            save_summary(self.folder, self.request.spec, self.state)
-            if self._log.save(durably=True):
-                for follower in self.followers:
-                    link = self.fleet.link(follower.node.host.label)
-                    if link and follower.node.is_drained and not follower.node.survivors:
-                        follower.mirror.make_durable()
-                        discards.append(link.request("discard", **follower.attempt.address_of(follower.node)))
+        for follower in followers:
+            link = self.fleet.link(follower.node.host.label)
+            if link and follower.node.is_drained and not follower.node.survivors:
+                with contextlib.suppress(OSError):
+                    follower.mirror.make_durable()
+                    discards.append(link.request("discard", **follower.attempt.address_of(follower.node)))
         for discard in discards:
             answer_or_none(discard)
+
+    def _tidy_up(self) -> None:
+        self._plain_logs.write_all()
+        with contextlib.suppress(OSError):
+            save_summary(self.folder, self.request.spec, self.state)
+        if self._log.save(durably=True):
+            self._discard_on_nodes(self.followers)
         self.viewers.finish(patience=5)
         self.fleet.close()
 

@@ -136,6 +136,8 @@ class Follower:
         self._last_contact = time.time()
         if self.node.unreachable:
             self._record("reached")
+        for note in answer.result().get("notes", ()) if self.attempt.number == 0 else ():
+            self._owner.record({"kind": "note", "host": self.node.host.label, **note})
 
     def _lost_link(self, link: Link, closed: Future[Problem]) -> None:
         if link is not self.link or self.node.is_drained:

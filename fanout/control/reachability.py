@@ -80,5 +80,5 @@ def _try(
         for (number, peer, endpoint), failure in zip(calls[node], answer["failures"], strict=True):
             if failure:
                 what = f"cannot reach {links[peer].host} at {endpoint}: {failure}"
-                failed[number].append(Problem(links[node].host, what, hint=_HINT))
+                failed[number].append(Problem(links[node].host, what, hint=_HINT, peer=links[peer].host))
     return failed

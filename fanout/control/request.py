@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from fanout.control.fleet import PING_SECONDS, Fleet
+from fanout.control.recovery import Recovery
 from fanout.errors import UsageError
 from fanout.plan.spec import JobSpec
 from fanout.store.home import private_folder
@@ -21,6 +22,7 @@ from fanout.transport.base import Prompter, SshOptions
 class JobRequest:
     spec: JobSpec
     ssh: SshOptions | None
+    recovery: Recovery = field(default_factory=Recovery)
 
     def open_fleet(self, prompter: Prompter) -> Fleet:
         limits = self.spec.limits

@@ -76,12 +76,20 @@ class NodeState:
     unreachable: Problem | None = None
     unreachable_since: float = 0.0
     needs_login: bool = False
+    has_fence: bool = False
+    """It stops its own ranks if it is cut off."""
+    has_live_survivors: bool = False
+    """As against those that have their SIGKILL, and can never run again."""
     failed_to_start: Problem | None = None
     loss: tuple[float, Problem] | None = None
 
     @property
     def is_closed(self) -> bool:
         return self.is_drained or self.is_set_aside
+
+    @property
+    def is_fenced_off(self) -> bool:
+        return self.is_set_aside and not self.is_over and (self.has_fence or self.loss is None)
 
 
 @dataclass
@@ -114,6 +122,7 @@ class AttemptState:
     first_fault_at: float | None = None
     """When the first thing went wrong that is not merely a rank missing its peer."""
     stop: Stop | None = None
+    is_stopped_from_outside: bool = False
     stacks: str = ""
 
     @property
@@ -150,6 +159,11 @@ class JobState:
     """For each attempt but the last, why another followed and how it ended."""
     launch_problems: tuple[Problem, ...] = ()
     mapping: str | None = None
+    members: list[Host] | None = None
+    """A pool's machines, once they differ from the spec's."""
+    former_members: list[Host] = field(default_factory=list)
+    size: int | None = None
+    scaled_at: float = 0.0
     ended_at: float | None = None
     verdict: Message | None = None
 
@@ -208,6 +222,12 @@ def apply(state: JobState, event: Message) -> None:
         state.next_attempt, state.launch_problems = event, ()
         state.relaunches[len(state.attempts) - 1 :] = [event]
         state.mapping = event.get("mapping", state.mapping)
+    elif kind == "members":
+        members = msgspec.convert(event["hosts"], list[Host])
+        state.former_members += [host for host in state.members or () if host not in members]
+        state.members = members
+    elif kind == "scaled":
+        state.size, state.scaled_at = event["size"], time
     elif kind == "launch_failed":
         state.launch_problems = msgspec.convert(event["problems"], tuple[Problem, ...])
     elif kind == "ended":
@@ -245,6 +265,7 @@ _LOSSES = {
     "killed": "fanout's supervisor there was killed, and the ranks with it",
     "rebooted": "it was rebooted",
     "missing": "it came back without the job",
+    "cut_off": "it reached neither the head nor a peer, and stopped its ranks",
     "terminated": "fanout's supervisor there was told to stop, as at a shutdown",
 }
 
@@ -268,6 +289,7 @@ def _apply_to_node(state: JobState, attempt: AttemptState, node: NodeState, even
     elif kind == "over":
         node.is_over = True
         node.survivors = tuple(f"{one['name']} (pid {one['pid']})" for one in event["survivors"])
+        node.has_live_survivors = not all(one["is_doomed"] for one in event["survivors"])
         if event["how"] == "missing" and not node.events_seen:
             node.failed_to_start = Problem(label, "the connection was lost before its ranks were started")
             attempt.note_fault(time)
@@ -293,6 +315,8 @@ def _apply_journal(state: JobState, attempt: AttemptState, node: NodeState, even
     if kind == "started":
         attempt.ranks[event["rank"]].pid = event["pid"]
         attempt.started += 1
+    elif kind == "fenced":
+        node.has_fence = True
     elif kind == "listening":
         attempt.unheard_servers -= 1
     elif kind == "unstartable":
@@ -303,8 +327,9 @@ def _apply_journal(state: JobState, attempt: AttemptState, node: NodeState, even
         _apply_exit(attempt, attempt.ranks[event["rank"]], msgspec.convert({**event, **clocked}, Exit))
     elif kind == "stopping":
         node.stopping = (event["reason"], time)
-        if event["reason"] == "terminated":
-            node.loss = (time, Problem(label, _LOSSES["terminated"]))
+        attempt.is_stopped_from_outside |= event["reason"] == "user"
+        if event["reason"] in ("terminated", "cut_off"):
+            node.loss = node.loss or (time, Problem(label, _LOSSES[event["reason"]]))
         if event["reason"] in ("terminated", "timeout", "lease", "cut_off"):
             attempt.note_fault(time)
     elif kind == "short_of_space":

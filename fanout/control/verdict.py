@@ -163,11 +163,8 @@ def _other_causes(attempt: AttemptState) -> Iterator[tuple[float, Verdict]]:
             yield time, Verdict("timed_out", "it reached its time limit")
         elif reason == "lease":
             yield time, Verdict("timed_out", "its nodes heard nothing from the head for the --lease")
-        elif reason == "cut_off":
-            problem = Problem(
-                node.host.label, "it reached neither the head nor a peer, and stopped its ranks"
-            )
-            yield time, Verdict("lost", problems=(problem,))
+        elif reason == "user":
+            yield time, Verdict("stopped")
     stop = attempt.stop
     if stop and stop.reason == "hang":
         yield stop.time, Verdict("timed_out", stop.detail, stacks=attempt.stacks)

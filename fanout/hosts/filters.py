@@ -16,11 +16,16 @@ _Selection = dict[str, list[str] | None]
 """Device ids by label; None is the whole host."""
 
 
-def filter_hosts(hosts: Sequence[Host], include: str | None, exclude: str | None) -> list[Host]:
-    """Keep what `include` names, then drop what `exclude` names. The order of `hosts` stays."""
+def filter_hosts(
+    hosts: Sequence[Host], include: str | None, exclude: str | None, *, may_be_absent: bool = False
+) -> list[Host]:
+    """Keep what `include` names, then drop what `exclude` names. The order of `hosts` stays.
+
+    Where hosts come and go, a name may fit none of them, and none may be left.
+    """
     if include is None and exclude is None:
         return list(hosts)
-    index = _Index(hosts)
+    index = _Index(hosts, may_be_absent)
     wanted = None if include is None else index.select(include, "--include")
     unwanted = {} if exclude is None else index.select(exclude, "--exclude")
     kept = []
@@ -34,13 +39,14 @@ def filter_hosts(hosts: Sequence[Host], include: str | None, exclude: str | None
         elif ids := _remaining_devices(host, included, excluded):
             slots = None if host.slots is None else min(host.slots, len(ids))
             kept.append(dataclasses.replace(host, gpus=fold_devices(ids), slots=slots))
-    if not kept:
+    if not kept and not may_be_absent:
         raise UsageError(f"--exclude {quoted(exclude or '')} leaves no hosts", "Exclude fewer.")
     return kept
 
 
 class _Index:
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[Host], may_be_absent: bool) -> None:
+        self._may_be_absent = may_be_absent
         self._hosts = hosts
         self._labels: dict[str, list[str]] = {}
         for host in hosts:
@@ -93,9 +99,10 @@ class _Index:
                 names, ids = owners, _parse_ids(",".join([split[2], *more_ids]))
         if more_ids and ids is None:
             raise UsageError(f"{quoted(more_ids[0])} follows {quoted(item)}", "Write devices as host:0,2.")
-        if missing := [name for name in names if name.lower() not in self._labels]:
+        missing = [name for name in names if name.lower() not in self._labels]
+        if missing and not self._may_be_absent:
             raise self._no_match(missing)
-        return [label for name in names for label in self._labels[name.lower()]], ids
+        return [label for name in names for label in self._labels.get(name.lower(), ())], ids
 
     def _no_match(self, missing: list[str]) -> UsageError:
         hint = f"The hosts are {quoted(fold_hosts(host.label for host in self._hosts))}."

@@ -1,0 +1,26 @@
+"""`fanout scale`."""
+
+from __future__ import annotations
+
+import click
+
+from fanout.api import jobs, values
+from fanout.cli import wording
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import say
+from fanout.control.client import Client
+from fanout.errors import UsageError
+from fanout.store.home import find_job
+
+
+@click.command("scale")
+@click.argument("words", metavar="[JOB] N", nargs=-1)
+def command(words: tuple[str, ...]) -> None:
+    """Run JOB, or the newest job, on N nodes. N must lie within its --nnodes MIN:MAX."""
+    if len(words) not in (1, 2):
+        raise UsageError("scale takes a job and a number of nodes", "as in `fanout scale brisk-otter 4`")
+    size = values.count(words[-1])
+    with Client(find_job(words[0] if words[1:] else None), prompter()) as client:
+        usable = jobs.scale(client, size)
+        short = f"; it has {usable} to choose from, and grows as more come" if usable < size else ""
+        say(f"fanout: job {client.folder.id} is set to {wording.counted(size, 'node')}{short}")

@@ -1,0 +1,31 @@
+"""Bringing Paddle's rank mapping from the first phase's node to the head."""
+
+from __future__ import annotations
+
+from fanout.agent.folders import MAPPING_FILE
+from fanout.control.fleet import Fleet
+from fanout.control.link import NodeFault
+from fanout.control.state import AttemptState
+from fanout.errors import LaunchError, Problem
+from fanout.plan.mapping import apply_mapping
+from fanout.plan.spec import JobSpec
+
+
+def fetch_mapping(fleet: Fleet, spec: JobSpec, attempt: AttemptState) -> str:
+    """Every rank writes the whole mapping, so the first node's will do."""
+    node = attempt.nodes[min(attempt.nodes)]
+    folder = attempt.address_of(node)
+    links, problems = fleet.connect_all([node.host])
+    if problems:
+        raise LaunchError(problems)
+    try:
+        path = f"{folder['root']}/{folder['name']}/{MAPPING_FILE}"
+        mapping: str = (
+            links[0].call("outputs.read", path=path, offset=0).result()["blob"].decode(errors="replace")
+        )
+    except NodeFault as fault:
+        hint = "Paddle writes it when a static-graph script with semi_auto set calls minimize()"
+        problem = Problem(node.host.label, "the first phase left no rank mapping", fault.problem.what, hint)
+        raise LaunchError([problem if fault.is_refusal else fault.problem]) from None
+    apply_mapping(spec, mapping, f"the mapping from {node.host.label}")
+    return mapping
