@@ -145,6 +145,7 @@ class _Preparation:
             "pythons": self._pythons(node),
             "program": spec.command.target,
             "is_script": spec.command.kind != "program",
+            "requires": msgspec.to_builtins(spec.requires),
             "report": [*REPORTED_VARIABLES, *env],
             "wants_gpus": spec.devices.kind == "gpu" and spec.devices.check and choice.lower() != "none",
             "wants_mig": "MIG-" in choice.upper(),

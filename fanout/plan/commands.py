@@ -33,6 +33,8 @@ def command_line(layout: Layout, seat: Seat) -> tuple[str, ...]:
         words = [_PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word) for word in words]
     if spec.command.kind == "program":
         return tuple(words)
+    if spec.command.kind == "attachment":
+        words[0] = f"{layout.folder(seat.node)}/{words[0]}"
     if spec.command.kind == "script" and words[0].startswith("-"):
         words[0] = f"./{words[0]}"
     coverage = ["-m", "coverage", "run", "--branch", "-p"] if spec.with_coverage else []
