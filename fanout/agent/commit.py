@@ -18,6 +18,7 @@ from fanout.agent.leftovers import MARK_VARIABLE
 from fanout.agent.processes import boot_id
 from fanout.agent.ranks import TAIL_BYTES
 from fanout.agent.refusal import Refusal
+from fanout.agent.stack_hook import hook_variables, write_hook
 from fanout.agent.supervisor import Supervisor
 
 # JSON may spell one byte of a rank's last words with six.
@@ -32,7 +33,6 @@ def start_supervisor(
     # Built aside and renamed, so that whoever finds the folder finds it locked and listening.
     draft = AttemptFolder(folder.root, f".{folder.name}.{os.urandom(4).hex()}")
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(draft.remove)
         try:
             os.mkdir(draft.path, 0o700)
             lock = draft.lock()
@@ -50,8 +50,10 @@ def start_supervisor(
             _write(draft.description, json.dumps(description))
             for name, text in files.items():
                 _write(os.path.join(draft.path, name), text)
+            write_hook(draft.path)
             os.rename(draft.path, folder.path)
         except OSError as error:
+            draft.remove()
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 return
             raise Refusal(
@@ -62,6 +64,8 @@ def start_supervisor(
 
         environment = {name: value for name, value in environment.items() if name not in order["unset"]}
         environment.update({**order["env"], MARK_VARIABLE: folder.name})
+        for rank in order["ranks"]:
+            rank["env"].update(hook_variables(folder.path, {**environment, **rank["env"]}))
         child = os.fork()
         if child == 0:
             supervisor = Supervisor(folder, order, environment, listener, events)

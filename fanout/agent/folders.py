@@ -18,6 +18,7 @@ TABLES_FILE = "tables.json"
 PADDLE_TABLES_FILE = "paddle-tables.json"
 TOPOLOGY_FILE = "cluster-topology.json"
 MAPPING_FILE = "rank-mapping.json"
+HOOK_FOLDER = "fanout-hook"
 
 # A job may write here too, through {job_dir}. What it wrote is not ours to remove.
 _OWN_FILES = re.compile(
@@ -126,6 +127,9 @@ class AttemptFolder:
         return connection
 
     def remove(self) -> None:
+        import shutil
+
+        shutil.rmtree(os.path.join(self.path, HOOK_FOLDER), ignore_errors=True)
         sent = (MAPPING_FILE, *(self.describe() or {}).get("files", ()))
         with contextlib.suppress(OSError):
             for name in os.listdir(self.path):

@@ -18,6 +18,7 @@ _COMMANDS = {
     "kill": "Stop a job on all its nodes.",
     "ps": "List jobs.",
     "status": "Show a job's ranks, and how it ended.",
+    "stacks": "Show where each rank is in its code: why a job hangs.",
     "wait": "Wait for a job, and exit with its status.",
     "restart": "Stop a job's ranks and start them again.",
     "scale": "Set the number of nodes of an elastic job.",

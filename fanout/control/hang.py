@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING
+
+from fanout.agent.frames import Message
+from fanout.control.stacks import TAKE_STACKS, group_stacks, stack_lines
+from fanout.control.state import AttemptState
 
 if TYPE_CHECKING:
     from fanout.control.controller import Controller
 
 # A longer pause between two looks means that the head was not running.
 _ASLEEP_SECONDS = 5.0
+_MOST_REPORT_LINES = 200
 
 
 class HangDetector:
@@ -17,6 +23,7 @@ class HangDetector:
         self._controller = controller
         self._limits = controller.request.spec.limits
         self._heard_at = self._last_look = time.monotonic()
+        self._is_asking = False
 
     def look(self) -> None:
         """While an attempt runs. Only time in which we could have heard every node counts."""
@@ -31,8 +38,25 @@ class HangDetector:
         ):
             self._heard_at = now
         self._heard_at = max([self._heard_at, *(one.last_output for one in followers)])
-        if now - self._heard_at > limit:
-            detail = f"no rank printed anything for {limit:g} s"
-            self._controller.record(
-                {"kind": "stop", "reason": "hang", "grace": self._limits.grace, "detail": detail}
-            )
+        attempt = self._controller.state.attempt
+        if attempt and now - self._heard_at > limit and not self._is_asking:
+            self._is_asking = True
+            self._controller.call_nodes(TAKE_STACKS, {}, partial(self._stop, attempt))
+
+    def _stop(self, attempt: AttemptState, reply: Message) -> None:
+        self._is_asking, self._heard_at = False, time.monotonic()
+        state = self._controller.state
+        if attempt is not state.attempt or attempt.stop or attempt.is_closed or state.next_attempt:
+            return
+        lines = [text for text, _ in stack_lines(group_stacks(attempt, reply))]
+        if len(lines) > _MOST_REPORT_LINES:
+            lines[_MOST_REPORT_LINES:] = [f"({len(lines) - _MOST_REPORT_LINES:,} more lines)"]
+        self._controller.record(
+            {
+                "kind": "stop",
+                "reason": "hang",
+                "grace": self._limits.grace,
+                "detail": f"no rank printed anything for {self._limits.hang_timeout:g} s",
+                "stacks": "\n".join(lines),
+            }
+        )
