@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fanout.api import values
 from fanout.api.options import Options, flag
 from fanout.errors import UsageError
 from fanout.hosts.host import Host
 from fanout.plan.roles import Group
-from fanout.plan.spec import ROLES, ServerJob
+from fanout.plan.spec import ROLES, JobSpec, ServerJob
 
+_GLOO_VARIABLE = "PADDLE_WITH_GLOO"
 _HETER_OPTIONS = ("heter_workers", "heter_worker_num", "heter_devices")
 _ROLE_OPTIONS = (
     "servers",
@@ -85,13 +87,22 @@ def role_groups(options: Options) -> list[Group]:
     return groups
 
 
-def server_job(options: Options, environ: Mapping[str, str]) -> ServerJob:
+def server_job(options: Options) -> ServerJob:
     try:
         kinds = tuple(map(values.one_of("cpu", "gpu", "xpu"), _stages(options).get("heter_devices", ())))
     except UsageError as error:
         raise UsageError(f"--heter-devices: {error.message}") from None
-    # Paddle's older launcher has no flag for this, and reads the variable.
-    return ServerJob(options.with_gloo or environ.get("PADDLE_WITH_GLOO") == "1", options.http_port, kinds)
+    return ServerJob(options.with_gloo, options.http_port, kinds)
+
+
+def with_gloo_variable(spec: JobSpec, environ: Mapping[str, str]) -> JobSpec:
+    """Paddle's older launcher has no flag for gloo, only this variable: 1, or 2 to include the servers."""
+    value = spec.env.get(_GLOO_VARIABLE, environ.get(_GLOO_VARIABLE))
+    if spec.servers is None or value not in ("1", "2"):
+        return spec
+    return replace(
+        spec, servers=replace(spec.servers, with_gloo=True), env={**spec.env, _GLOO_VARIABLE: value}
+    )
 
 
 def parse_role_args(words: Sequence[str], present: set[str]) -> dict[str, tuple[str, ...]]:

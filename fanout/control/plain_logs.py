@@ -64,6 +64,8 @@ class PlainLogs:
         write_json(self._folder.plain_log_starts, starts)
         endpoints = "\n".join(rank.endpoint for rank in attempt.ranks.values() if rank.role == "trainer")
         (directory / "endpoints.log").write_text(f"PADDLE_TRAINER_ENDPOINTS: \n{endpoints}")
+        if self._state.mapping:
+            (directory / "auto_parallel_rank_mapping.json").write_text(self._state.mapping)
         self._names.append(names)
         for node in attempt.nodes:
             self._reader.add(Source(attempt.number, node, self._folder.output(attempt.number, node)))

@@ -66,6 +66,7 @@ class Layout:
             service: Endpoint(sites[node].address.address, self._ports[node][service])
             for service, node in service_nodes(spec).items()
         }
+        self.master = self.services.get("torch", self.trainers[0].endpoint)
         self.endpoints = {role: join_endpoints(seats) for role, seats in self.by_role.items()}
 
     def _number_seats(self) -> list[Seat]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -18,7 +19,7 @@ Shape = TypeVar("Shape")
 class _Device:
     global_id: int
     local_id: int
-    type: str
+    type: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Topology:
 @dataclass(frozen=True)
 class _MappedMachine:
     addr: str
-    ranks: dict[int, list[int]]
+    ranks: dict[int, list[Annotated[int, msgspec.Meta(ge=0)]]]
 
 
 def _parse(text: str, shape: type[Shape], origin: str) -> Shape:
@@ -50,11 +51,11 @@ def _parse(text: str, shape: type[Shape], origin: str) -> Shape:
         return msgspec.convert(json.loads(text), shape, strict=False, str_keys=True)
     except json.JSONDecodeError as error:
         raise UsageError(f"{origin}, line {error.lineno}: this is not JSON ({error.msg})") from None
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise UsageError(f"{origin}: {error}") from None
 
 
-def _refuse_repeats(values: list[object], what: str, origin: str) -> None:
+def _refuse_repeats(values: Sequence[object], what: str, origin: str) -> None:
     seen = set()
     for value in values:
         if value in seen:
@@ -68,7 +69,7 @@ def topology_addresses(text: str, origin: str) -> list[str]:
         raise UsageError(f"{origin} lists no machines")
     ids = [device.global_id for machine in machines for device in machine.devices]
     _refuse_repeats([machine.addr for machine in machines], "the address", origin)
-    _refuse_repeats([*ids], "the global_id", origin)
+    _refuse_repeats(ids, "the global_id", origin)
     ends = {
         end
         for one in machines

@@ -29,7 +29,7 @@ def for_job(layout: Layout) -> dict[str, str]:
     variables = {
         "PADDLE_DISTRI_BACKEND": _DEVICE_BACKENDS[spec.devices.kind] if has_devices else "gloo",
         **common_to_both_modes(layout),
-        "PADDLE_MASTER": str(layout.services.get("paddle", layout.trainers[0].endpoint)),
+        "PADDLE_MASTER": str(layout.services.get("paddle", layout.master)),
         "PADDLE_GLOBAL_SIZE": str(len(layout.trainers)),
         "PADDLE_WORLD_DEVICE_IDS": ",".join(":".join(map(str, seat.visible)) for seat in layout.trainers),
         "PADDLE_AUTO_CLUSTER": "0",

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from fanout.agent.folders import PADDLE_TABLES_FILE, TABLES_FILE, TOPOLOGY_FILE
+from fanout.errors import LaunchError, Problem
 from fanout.plan import node_variables, paddle_variables, server_variables, torch_variables
 from fanout.plan.commands import command_line
 from fanout.plan.layout import Layout, Seat, Site
@@ -74,6 +75,8 @@ def make_plan(spec: JobSpec, attempt: Attempt, sites: Sequence[Site]) -> Plan:
         for seat in layout.seats
     )
 
+    _refuse_long_values(layout, processes)
+
     files = {**spec.attachments, TABLES_FILE: _tables_file(layout), PADDLE_TABLES_FILE: json.dumps(tables)}
     if spec.mapping:
         files[TOPOLOGY_FILE] = spec.mapping.topology
@@ -88,6 +91,16 @@ def make_plan(spec: JobSpec, attempt: Attempt, sites: Sequence[Site]) -> Plan:
     )
 
 
+def _refuse_long_values(layout: Layout, processes: Sequence[Process]) -> None:
+    """These have no file to fall back on."""
+    for process in processes:
+        values = [*process.env.items(), *(("an argument", word) for word in process.argv)]
+        if name := next((name for name, value in values if len(value) > LONGEST_VARIABLE), None):
+            what = f"{name} of {process.role} {process.role_rank} is over the kernel's limit of 128 KiB"
+            hint = "the file $FANOUT_TABLES lists all endpoints"
+            raise LaunchError([Problem(layout.spec.hosts[process.node].label, what, hint=hint)])
+
+
 def _tables_file(layout: Layout) -> str:
     def row(seat: Seat) -> dict[str, object]:
         return {
@@ -98,15 +111,19 @@ def _tables_file(layout: Layout) -> str:
             "devices": seat.devices,
         }
 
+    # Told only the master's address, a node must not pass off its guesses about the others.
+    is_known = layout.spec.network.peers_are_known
     return json.dumps(
         {
             "job": layout.attempt.job,
             "attempt": layout.attempt.number,
             "nodes": [
-                {"host": host.label, "address": site.address.address}
+                {"host": host.label, "address": site.address.address if is_known else None}
                 for host, site in zip(layout.spec.hosts, layout.sites, strict=True)
             ],
-            "endpoints": {role: [str(seat.endpoint) for seat in layout.by_role[role]] for role in ROLES},
+            "endpoints": {
+                role: [str(seat.endpoint) for seat in layout.by_role[role] if is_known] for role in ROLES
+            },
             "ranks": [row(seat) for seat in layout.seats],
         },
         separators=(",", ":"),
@@ -130,5 +147,7 @@ def _notes(layout: Layout, too_long: list[str]) -> Iterator[Note]:
         if ("trainer", False) in roles and any(role != "trainer" and is_here for role, is_here in roles):
             text = "workers on other nodes cannot be seen from here, so servers run until they are stopped"
             yield Note("warning", "", text)
+    if spec.servers and spec.servers.with_gloo and layout.by_role["heter"]:
+        yield Note("warning", "", "Paddle 2.6's heter workers crash with gloo")
     for name in too_long:
         yield Note("warning", "", f"{name} is too long for a variable; it is in $PADDLE_BACKUP_ENV_PATH")

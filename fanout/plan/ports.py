@@ -31,6 +31,8 @@ def service_nodes(spec: JobSpec) -> dict[Service, int]:
         return {"gloo": first_server, "torch": first_trainer}
     if spec.network.granted_ports:
         return {}
+    if not spec.network.peers_are_known:
+        return {"torch": 0}  # The only port that the nodes agree on.
     return {"torch": first_trainer, "paddle": first_trainer}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from fanout.hosts.host import Host
 from fanout.hosts.names import check_name
 from fanout.plan.spec import Member, Role
 
+_HOST_KEYS = {"server": "servers", "trainer": "workers"}
 _ENTRY = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:\s]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
@@ -63,15 +65,19 @@ def assign_roles(
         for name in {host.name, host.addr or host.name}:
             nodes_by_name.setdefault(name, []).append(node)
 
-    members = []
+    members: list[Member] = []
     for group in groups:
         if entries := _parse_entries(group):
-            members += [
+            listed = [
                 Member(group.role, _find(name, nodes_by_name, group), port, group.stage)
                 for name, port in entries
             ]
+            _check_stated(group, hosts, Counter(member.node for member in listed))
+            members += listed
         else:
-            counts = _spread(group, hosts, workers_per_node)
+            # Each heter stage carries on where the last one stopped, so that they do not pile up.
+            first = sum(member.role == group.role for member in members) % len(hosts)
+            counts = _spread(group, hosts, workers_per_node, first)
             members += [
                 Member(group.role, n, None, group.stage) for n, many in enumerate(counts) for _ in range(many)
             ]
@@ -94,22 +100,34 @@ def _find(name: str, nodes_by_name: dict[str, list[int]], group: Group) -> int:
     return nodes[0]
 
 
-def _spread(group: Group, hosts: Sequence[Host], workers_per_node: int | None) -> list[int]:
-    key = {"server": "servers", "trainer": "workers"}.get(group.role)
-    stated: list[int | None] = [getattr(host, key) if key else None for host in hosts]
+def _stated(group: Group, host: Host) -> int | None:
+    return {"server": host.servers, "trainer": host.workers}.get(group.role)
+
+
+def _check_stated(group: Group, hosts: Sequence[Host], listed: Counter[int]) -> None:
+    for node, host in enumerate(hosts):
+        if (stated := _stated(group, host)) not in (None, listed[node]):
+            raise UsageError(
+                f"{host.name} has {_HOST_KEYS[group.role]}={stated}, "
+                f"but {group.list_flag} lists {listed[node]} there"
+            )
+
+
+def _spread(group: Group, hosts: Sequence[Host], workers_per_node: int | None, first: int) -> list[int]:
+    key = _HOST_KEYS.get(group.role)
+    stated = [_stated(group, host) for host in hosts]
     room = [workers_per_node or host.slots if group.role == "trainer" else None for host in hosts]
     counts = [count or 0 for count in stated]
     if group.count is None:
         if not any(counts):
             counts = [(space or 0) if count is None else 0 for count, space in zip(stated, room, strict=True)]
         if not any(counts):
-            noun = key or group.role
             raise UsageError(
-                f"the job has no {noun}", f"give {group.count_flag}, {group.list_flag} or {noun}= per host"
+                f"the job has no {key}", f"give {group.count_flag}, {group.list_flag} or {key}= per host"
             )
         return counts
 
-    open_nodes = [node for node, count in enumerate(stated) if count is None]
+    open_nodes = [node for node in (*range(first, len(hosts)), *range(first)) if stated[node] is None]
     left = group.count - sum(counts)
     if left < 0 or (left and not open_nodes):
         raise UsageError(

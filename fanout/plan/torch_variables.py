@@ -11,11 +11,10 @@ NODE_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def for_job(layout: Layout) -> dict[str, str]:
-    master = layout.services.get("torch", layout.trainers[0].endpoint)
     world_size = str(len(layout.trainers))
     return {
-        "MASTER_ADDR": layout.spec.network.master_addr or master.host,
-        "MASTER_PORT": str(master.port),
+        "MASTER_ADDR": layout.spec.network.master_addr or layout.master.host,
+        "MASTER_PORT": str(layout.master.port),
         "WORLD_SIZE": world_size,
         "GROUP_WORLD_SIZE": str(len(layout.sites)),
         "ROLE_NAME": "default",

@@ -4,6 +4,7 @@ import copy
 import itertools
 import shlex
 import socket
+from dataclasses import replace
 
 import pytest
 
@@ -27,7 +28,9 @@ def spec_for(line, environ=None):
     command = copy.deepcopy(run.command)
     context = command.make_context("run", words, token_normalize_func=lambda word: word.replace("_", "-"))
     given = {name: value for name, value in context.params.items() if name in run.OPTIONS}
-    return build_request(context.params["words"], command.options(given), environ or {}).spec
+    request = build_request(context.params["words"], command.options(given), environ or {})
+    pool = request.recovery.pool
+    return replace(request.spec, hosts=request.spec.hosts[: pool.most]) if pool else request.spec
 
 
 def address_of(node):

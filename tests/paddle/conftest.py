@@ -1,0 +1,3 @@
+from tests.contracts.planning import offline
+
+__all__ = ["offline"]
