@@ -3,7 +3,7 @@ BIN := .venv/bin
 # As if activated: jobs run the `python` on PATH. sshd is often outside a user's PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
 
-.PHONY: demo test lint frameworks bench
+.PHONY: chaos demo test lint frameworks bench
 
 demo: .venv/installed
 	$(BIN)/fanout run --nproc-per-node 4 examples/ring_allreduce.py
@@ -27,6 +27,13 @@ frameworks:
 
 bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
+
+# make chaos ROUNDS=20 SEED=1000
+ROUNDS ?= 200
+SEED ?= 0
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.harness.images
+	FANOUT_CHAOS_ROUNDS=$(ROUNDS) FANOUT_CHAOS_SEED=$(SEED) $(BIN)/pytest tests/faults/test_chaos.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

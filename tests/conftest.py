@@ -1,5 +1,6 @@
 pytest_plugins = [
     "pytester",
+    "tests.harness.etcd",
     "tests.harness.fixtures",
     "tests.harness.frameworks",
     "tests.harness.leaks",

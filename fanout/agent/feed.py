@@ -133,6 +133,10 @@ class Feed:
                 return
             else:
                 self._drained = True
+                end = self._history[-1].get("output_end", 0) if self._history else 0
+                if end > self._offset:
+                    # An empty segment there shows the head that the last of the output was dropped.
+                    self._push("output", segment=end, offset=end)
                 self._push("drained")
 
     def _read_segment(self) -> bytes:

@@ -93,7 +93,7 @@ class OutputWriter:
         self._most_segments = max(cap_bytes // self._segment_bytes, 2)
         self._starts: list[int] = []
         self._descriptor: int | None = None
-        self._offset = 0
+        self.offset = 0
         self.short_of_space = False
 
     def append(self, frames: bytes) -> None:
@@ -104,8 +104,8 @@ class OutputWriter:
         except OSError:
             self.short_of_space = True
             self._close_segment()
-        self._offset += len(frames)
-        if self._starts and self._offset - self._starts[-1] >= self._segment_bytes:
+        self.offset += len(frames)
+        if self._starts and self.offset - self._starts[-1] >= self._segment_bytes:
             self._close_segment()
 
     def _open_segment(self) -> int:
@@ -115,8 +115,8 @@ class OutputWriter:
         while len(self._starts) > 1 and is_low_on_space(self._folder):
             self.short_of_space = True
             self._drop_oldest()
-        descriptor = os.open(segment_path(self._folder, self._offset), os.O_WRONLY | os.O_CREAT, 0o600)
-        self._starts.append(self._offset)
+        descriptor = os.open(segment_path(self._folder, self.offset), os.O_WRONLY | os.O_CREAT, 0o600)
+        self._starts.append(self.offset)
         return descriptor
 
     def _drop_oldest(self) -> None:

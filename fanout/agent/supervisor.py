@@ -95,7 +95,7 @@ class Supervisor:
         if not is_subreaper:
             survivors = leftovers.sweep(self._folder.name, born, {})
         taken = [p for p in self._order["ports"] if not ports.is_free(p, ignore_closed_connections=True)]
-        self._record("finished", survivors=survivors, taken_ports=taken)
+        self._record("finished", survivors=survivors, taken_ports=taken, output_end=self._output.offset)
 
     def _record(self, kind: str, **fields: object) -> None:
         # Stopping the ranks matters more than telling of it. The head takes a missing end for a loss.

@@ -160,7 +160,7 @@ class Client:
             self._read_history()
             if self.state.is_settled:
                 return
-            self._connection = sockets.connect(self.folder.socket) or self._start_controller()
+            self._connection = self._connect() or self._start_controller()
             if self._connection:
                 break
             if time.monotonic() > deadline:
@@ -169,18 +169,22 @@ class Client:
                 )
             time.sleep(0.01)  # Another command is starting one, or the last is just leaving.
         self._decoder, self._events_heard = Decoder(), 0
-        agent = os.environ.get("SSH_AUTH_SOCK")
-        self.send(
-            {
-                "op": "hello",
-                "protocol": PROTOCOL,
-                "can_prompt": bool(self._prompter),
-                "ssh_agent": agent,
-                "owns_job": self._owns_job,
-            }
-        )
         for command in (*filter(None, [self._stop]), *self._unanswered.values()):
             self.send(command)
+
+    def _connect(self) -> socket.socket | None:
+        connection = sockets.connect(self.folder.socket)
+        hello = {
+            "op": "hello",
+            "protocol": PROTOCOL,
+            "can_prompt": bool(self._prompter),
+            "ssh_agent": os.environ.get("SSH_AUTH_SOCK"),
+            "owns_job": self._owns_job,
+        }
+        if connection:
+            with contextlib.suppress(OSError):
+                connection.sendall(encode_message(hello))
+        return connection
 
     def _read_history(self) -> None:
         self.events = read_events(self.folder.events)
@@ -197,7 +201,7 @@ class Client:
                 cleanup.callback(os.close, lock)
                 listener = cleanup.enter_context(sockets.listen(self.folder.socket))
                 log = cleanup.enter_context(self.folder.controller_log.open("wb"))
-                connection = sockets.connect(self.folder.socket)
+                connection = self._connect()
                 library = str(Path(__file__).parents[2])
                 descriptors = (lock, listener.fileno())
                 mode = "launch" if self._may_launch else "resume"

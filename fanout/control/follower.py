@@ -93,8 +93,8 @@ class Follower:
         self._record("set_aside", why=why, is_lost=is_lost)
 
     def retry_mirror(self) -> None:
-        if self.link and (written := self.mirror.retry()):
-            self._acknowledge(self.link, written)
+        if self.link:
+            self._acknowledge(self.link, self.mirror.retry())
             if not self.mirror.is_stalled:
                 # The node's "drained" may have come, and been ignored, while the mirror was behind.
                 self._connected(self.link)

@@ -81,3 +81,8 @@ def commands_on(node):
 def job_processes(node):
     """Ranks and their children, without the agent."""
     return [line for line in commands_on(node) if "fanout-agent" not in line and "fanout-relay" not in line]
+
+
+def kill_supervisor(node, name="KILL"):
+    pids = " ".join(str(process.pid) for process in node.processes())
+    node.run(f"for p in {pids}; do if grep -qsx fanout-super /proc/$p/comm; then kill -{name} $p; fi; done")

@@ -1,0 +1,214 @@
+"""Seeded rounds of faults at random moments. `make chaos` runs 200, and a plain test run a few.
+
+A seed fixes a round's ending, its faults and their moments. Where the job is at those moments is up
+to the machine.
+"""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.harness.docker_cluster import DockerCluster
+from tests.harness.jobs import job_processes, kill_supervisor, status
+from tests.harness.waiting import wait_until
+from tests.programs.witness import pieces
+
+pytestmark = pytest.mark.separate_hosts
+
+FIRST_SEED = int(os.environ.get("FANOUT_CHAOS_SEED", "0"))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("FANOUT_CHAOS_ROUNDS", "7")))
+ENDINGS = ["success", "failure", "restart", "kill", "supervisor", "timeout", "node"]
+RANKS = 4
+NODE_OF_RANK = [0, 0, 1, 2]
+
+
+@pytest.fixture(scope="module")
+def small_disks(tmp_path_factory, client_key, shared_folder, tidy_on_sigterm):
+    options = {"client_key": client_key, "shared": shared_folder, "tmpfs": {"/var/tmp": "64m"}}
+    with DockerCluster(tmp_path_factory.mktemp("chaos"), 3, **options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def nodes(small_disks, head, leak_check):
+    head.trust(*small_disks.machines)
+    leak_check.machines += small_disks.machines
+    leak_check.afterwards.callback(small_disks.reset)
+    return small_disks
+
+
+class Round:
+    def __init__(self, seed, head, cluster):
+        self.chance = random.Random(seed)
+        self.head, self.cluster = head, cluster
+        self.ending = ENDINGS[seed % len(ENDINGS)]
+        self.culprit = self.chance.randrange(RANKS) if self.ending in ("failure", "restart") else -1
+        self.victim = self.chance.choice(cluster.nodes)
+        self.repairs = []
+        self.viewers = []
+        self.hit_the_launch = False
+        self.full_nodes = set()
+
+    def attempt_runs(self, attempt=0):
+        return len(list(self.head.project.glob(f"alive-{attempt}-*"))) == RANKS
+
+    def kill_viewers(self):
+        for viewer in self.viewers:
+            viewer.kill()
+
+    def kill_controller(self):
+        for process in self.head.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "fanout.control.main" in process.cmdline:
+                    psutil.Process(process.pid).kill()
+
+    def kill_the_whole_head(self):
+        self.kill_viewers()
+        self.kill_controller()
+
+    def cut_head_off(self):
+        for node in self.chance.sample(self.cluster.nodes, self.chance.randint(1, 3)):
+            node.cut_off(*self.cluster.head_addresses)
+            self.repairs.append(node.reconnect)
+
+    def restart_sshd(self):
+        node = self.chance.choice(self.cluster.nodes)
+        node.stop_sshd()
+        node.start_sshd()
+
+    def fill_disk(self):
+        node = self.chance.choice(self.cluster.nodes)
+        node.run("cat /dev/zero >>/var/tmp/ballast", check=False)
+        self.full_nodes.add(self.cluster.nodes.index(node))
+        self.repairs.append(lambda: node.run("rm -f /var/tmp/ballast"))
+
+    def stall_a_reader(self):
+        self.viewers.append(self.head.popen("logs", "-f", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
+
+    def close_pipes(self):
+        for viewer in self.viewers:
+            viewer.stdout.close()
+
+    def bring_the_ending(self):
+        if self.ending in ("success", "failure", "restart"):
+            (self.head.project / "finish").touch()
+
+    def play(self):
+        if self.chance.random() < 0.2:
+            self.victim.run("ln -s /tmp /var/tmp/fanout-$(id -u)")
+        options = {
+            "restart": ["--max-restarts", "3"],
+            "timeout": ["--timeout", "2"],
+            "node": ["--node-timeout", "6"],
+        }.get(self.ending, [])
+        script = self.head.copy("tests/programs/witness.py")
+        words = ["run", "-H", self.cluster.hostfile("slots=2", "", ""), *options, script, self.culprit]
+        self.viewers.append(self.head.popen(*words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
+        wait_until(lambda: list(self.head.fanout_home.glob("jobs/*/job.json")), "the job to exist")
+        if self.chance.random() < 0.6:
+            wait_until(self.attempt_runs, "the ranks to run")
+
+        faults = [self.kill_viewers, self.kill_controller, self.kill_the_whole_head, self.cut_head_off]
+        faults += [self.restart_sshd, self.fill_disk, self.stall_a_reader, self.close_pipes]
+        steps = [*self.chance.choices(faults, k=self.chance.randint(1, 4)), self.bring_the_ending]
+        self.chance.shuffle(steps)
+        for step in steps:
+            time.sleep(self.chance.uniform(0, 0.6))  # The random moment, not a wait for anything.
+            print(step.__name__)
+            harmless = (self.bring_the_ending, self.stall_a_reader, self.close_pipes)
+            self.hit_the_launch |= step not in harmless and not self.attempt_runs()
+            step()
+        for repair in self.repairs:
+            repair()
+        self.end_by_force()
+
+    def end_by_force(self):
+        if self.ending not in ("kill", "supervisor", "node"):
+            return
+        wait_until(lambda: self.attempt_runs() or status(self.head)["ended"], "the launch to end")
+        if self.ending == "kill":
+            self.head.run("kill")
+        elif self.ending == "node":
+            self.victim.kill()
+        else:
+            kill_supervisor(self.victim)
+
+    def check_verdict(self, verdict, job):
+        if verdict["outcome"] == "not_started":
+            assert self.hit_the_launch, verdict
+            assert verdict["problems"]
+            return
+        expected = {
+            "success": ("succeeded", 0),
+            "restart": ("succeeded", 0),
+            "failure": ("failed", 1),
+            "kill": ("stopped", 130),
+            "timeout": ("timed_out", 124),
+            "supervisor": ("lost", 125),
+            "node": ("lost", 125),
+        }[self.ending]
+        assert (verdict["outcome"], verdict["exit_status"]) == expected, verdict
+        if self.ending == "failure":
+            assert [culprit["rank"] for culprit in verdict["culprits"]] == [self.culprit]
+            assert verdict["culprits"][0]["words"].endswith("ValueError: the planned failure")
+        if self.ending == "restart":
+            assert job["restarts"] >= 1
+        if self.ending in ("supervisor", "node"):
+            assert [problem["host"] for problem in verdict["problems"]] == [self.victim.label]
+
+    def check_log(self, attempt, rank):
+        log = self.head.run("logs", "--raw", "--attempt", attempt, "--rank", rank, text=False)
+        account = self.head.project / f"wrote-{attempt}-{rank}"
+        if account.exists():
+            size = int(account.read_text())
+        else:
+            # Killed outright, it could not count. What there is must be the start of what it wrote.
+            assert (
+                self.ending in ("supervisor", "node")
+                and self.cluster.nodes[NODE_OF_RANK[rank]] is self.victim
+            )
+            size = len(log.stdout)
+        if b"of the log are missing here" in log.stderr:
+            assert NODE_OF_RANK[rank] in self.full_nodes
+            return
+        expected, source = bytearray(), pieces(attempt, rank)
+        while len(expected) < size:
+            expected += next(source)
+        assert log.stdout == expected[:size]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_round(head, nodes, seed):
+    game = Round(seed, head, nodes)
+    lookalike = "env FANOUT_JOB_ID=other FANOUT_MARK=other.0.0 sleep 100001"
+    bystanders = {node: node.start(lookalike) for node in nodes.nodes}
+    try:
+        game.play()
+        waited = head.run("wait", "--json", status=None)
+    finally:
+        for viewer in game.viewers:
+            with viewer:
+                viewer.kill()
+    verdict = json.loads(waited.stdout)
+    assert waited.returncode == verdict["exit_status"]
+    if game.ending == "node":
+        del bystanders[game.victim]
+        game.victim.revive()
+    # Only a node that was out of reach at the very end may still be waiting for its stop.
+    if verdict["leftovers"]:
+        assert game.ending == "node"
+        head.run("kill")
+
+    for node in nodes.nodes:
+        assert [line for line in job_processes(node) if "100001" not in line] == []
+    assert all(bystander.alive() for bystander in bystanders.values())
+    game.check_verdict(verdict, status(head))
+    assert not (head.project / "overlap").exists()
+    for path in head.project.glob("alive-*"):
+        game.check_log(*map(int, path.name.split("-")[1:]))

@@ -1,0 +1,109 @@
+"""Lost nodes, and killed supervisors."""
+
+import pytest
+
+from tests.harness.jobs import (
+    act,
+    job_processes,
+    kill_controller,
+    kill_supervisor,
+    start_and_wait_for,
+    status,
+)
+from tests.harness.waiting import wait_until
+
+
+@pytest.mark.separate_hosts
+def test_a_node_that_nobody_reaches_is_lost_and_cleaned_when_it_returns(head, cluster):
+    options = ["-H", cluster.hostfile("", "", ""), "--node-timeout", "2"]
+    job = start_and_wait_for(head, "ready", 3, *options, *act(head, "*:say=ready,hang"))
+    gone = cluster.nodes[1]
+    gone.cut_off()
+    said = head.run("wait", job, status=125).stderr
+    assert f"{gone.label}: neither the head nor its peers reached it for 2 s" in said
+    assert [len(job_processes(node)) for node in cluster.nodes] == [0, 1, 0]
+    assert [rank["state"] for rank in status(head)["ranks"]] == ["stopped", "lost", "stopped"]
+    kill_controller(head)
+    gone.reconnect()
+    head.run("kill")
+    assert job_processes(gone) == []
+
+
+@pytest.mark.separate_hosts
+def test_victims_of_a_dead_node_are_not_blamed(head, cluster):
+    options = ["-H", cluster.hostfile("", ""), "--node-timeout", "2"]
+    start_and_wait_for(head, "ready", 2, *options, *act(head, "*:say=ready,until=go,lose_peer"))
+    cluster.nodes[1].kill()
+    (head.project / "go").touch()
+    head.run("wait", status=125)
+    verdict = status(head)["verdict"]
+    assert (verdict["outcome"], verdict["culprits"]) == ("lost", [])
+    assert [end["rank"] for end in verdict["also_failed"]] == [0]
+    cluster.nodes[1].revive()
+    head.run("kill")
+
+
+@pytest.mark.separate_hosts
+def test_a_node_that_comes_back_without_its_supervisor_is_lost_at_once(head, cluster):
+    options = ["-H", cluster.hostfile("", ""), "--node-timeout", "1h"]
+    rank = status(head, start_and_wait_for(head, "ready", 2, *options, *act(head, "*:say=ready,hang")))[
+        "ranks"
+    ][1]
+    kill_controller(head)
+    node = cluster.nodes[1]
+    node.kill()
+    node.revive()
+    # A stranger now has the rank's pid, and leads a session of that number as the rank did.
+    node.start(f"while [ $(sh -c 'echo $$') -lt {rank['pid'] - 1} ]; do :; done; setsid sleep 100001")
+    wait_until(lambda: "sleep 100001" in job_processes(node), "the stranger")
+    assert f"{node.label}: fanout's supervisor there was killed" in head.run("wait", status=125).stderr
+    strangers = [process.pid for process in node.processes() if process.cmdline == "sleep 100001"]
+    assert len(strangers) == 1
+    node.end(strangers)
+
+
+@pytest.mark.agent
+@pytest.mark.parametrize("with_head", [True, False])
+def test_a_killed_supervisor_takes_its_ranks_along_and_kill_finds_the_rest(head, cluster, with_head):
+    steps = act(head, "*:scatter,say=ready,hang")
+    job = start_and_wait_for(head, "ready", 3, "-H", cluster.hostfile("slots=2", ""), "--grace", "0", *steps)
+    node = cluster.nodes[0]
+    bystander = node.start("env -i sleep 100001")
+    if not with_head:
+        kill_controller(head)
+    kill_supervisor(node)
+    if not with_head:
+        wait_until(lambda: not any("act.py" in line for line in job_processes(node)), "the ranks to die")
+        assert job_processes(node).count("sleep 100000") == 6
+        head.run("kill", job)
+    head.run("wait", status=125)
+    assert [line for one in cluster.nodes for line in job_processes(one) if "100001" not in line] == []
+    assert bystander.alive()
+
+
+@pytest.mark.agent
+def test_a_node_that_shuts_down_is_named(head, cluster):
+    start_and_wait_for(
+        head, "ready", 2, "-H", cluster.hostfile("", ""), *act(head, "*:save_on_term,say=ready,hang")
+    )
+    kill_supervisor(cluster.nodes[1], "TERM")
+    assert "as at a shutdown" in head.run("wait", status=125).stderr
+    assert head.run("logs").stdout.count("saved") == 2
+
+
+@pytest.mark.separate_hosts
+def test_kill_names_a_process_that_it_may_not_end(head, make_cluster):
+    cluster = make_cluster(1)
+    node = cluster.nodes[0]
+    node.run(
+        "cp $(readlink -f /usr/bin/python3) /usr/local/bin/as-root && chmod u+s /usr/local/bin/as-root",
+        "root",
+    )
+    stay = "import os, time; os.setuid(0); print('ready'); time.sleep(9999)"
+    start_and_wait_for(
+        head, "ready", 1, "-H", cluster.hostfile(""), "--no-python", "as-root", "-u", "-c", stay
+    )
+    pid = status(head)["ranks"][0]["pid"]
+    complaint = head.run("kill", "--grace", "0", status=125).stderr
+    assert f"as-root (pid {pid})" in complaint
+    node.end([pid])
