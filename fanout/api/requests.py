@@ -13,7 +13,7 @@ from fanout.api import cluster
 from fanout.api.options import Options, flag
 from fanout.api.places import with_places
 from fanout.api.recovery import find_pool, recovery_for
-from fanout.api.server_options import parse_role_args, with_gloo_variable
+from fanout.api.server_options import parse_role_args, settle_gloo
 from fanout.api.variables import collect_variables
 from fanout.control.request import JobRequest
 from fanout.errors import UsageError
@@ -77,7 +77,7 @@ def build_request(words: Sequence[str], options: Options, environ: Mapping[str, 
         env=collect_variables(options, environ, is_remote=spec.local_node is None),
         role_args=parse_role_args(options.role_args, {"trainer", *(member.role for member in spec.members)}),
     )
-    spec = with_gloo_variable(spec, environ)
+    spec = settle_gloo(spec, options, environ)
     arguments = [*spec.command.words, *(word for words in spec.role_args.values() for word in words)]
     if spec.template and (unknown := unknown_placeholders(arguments)):
         known = " ".join(f"{{{name}}}" for name in PLACEHOLDERS)

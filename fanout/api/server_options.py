@@ -35,13 +35,7 @@ def is_server_job(options: Options, hosts: Sequence[Host]) -> bool:
         raise UsageError(f"--run-mode collective contradicts {signs[0]}")
     if options.run_mode == "ps-heter" and not (options.heter_workers or options.heter_worker_num):
         raise UsageError("--run-mode ps-heter needs --heter-workers or --heter-worker-num")
-    if signs or options.run_mode in ("ps", "ps-heter"):
-        return True
-    if options.with_gloo or options.http_port:
-        raise UsageError(
-            "--with-gloo and --http-port are for parameter-server jobs", "add --server-num and --worker-num"
-        )
-    return False
+    return bool(signs) or options.run_mode in ("ps", "ps-heter")
 
 
 def _stages(options: Options) -> dict[str, list[str]]:
@@ -95,8 +89,12 @@ def server_job(options: Options) -> ServerJob:
     return ServerJob(options.with_gloo, options.http_port, kinds)
 
 
-def with_gloo_variable(spec: JobSpec, environ: Mapping[str, str]) -> JobSpec:
-    """Paddle's older launcher has no flag for gloo, only this variable: 1, or 2 to include the servers."""
+def settle_gloo(spec: JobSpec, options: Options, environ: Mapping[str, str]) -> JobSpec:
+    if (options.with_gloo or options.http_port) and not (spec.servers or spec.is_bare):
+        raise UsageError(
+            "--with-gloo and --http-port are for parameter-server jobs", "add --server-num and --worker-num"
+        )
+    # Paddle's older launcher has no flag for gloo, only this variable: 1, or 2 to include the servers.
     value = spec.env.get(_GLOO_VARIABLE, environ.get(_GLOO_VARIABLE))
     if spec.servers is None or value not in ("1", "2"):
         return spec

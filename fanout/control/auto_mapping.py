@@ -20,12 +20,13 @@ def fetch_mapping(fleet: Fleet, spec: JobSpec, attempt: AttemptState) -> str:
         raise LaunchError(problems)
     try:
         path = f"{folder['root']}/{folder['name']}/{MAPPING_FILE}"
-        mapping: str = (
-            links[0].call("outputs.read", path=path, offset=0).result()["blob"].decode(errors="replace")
-        )
+        data = b""
+        while piece := links[0].call("outputs.read", path=path, offset=len(data)).result()["blob"]:
+            data += piece
     except NodeFault as fault:
         hint = "Paddle writes it when a static-graph script with semi_auto set calls minimize()"
         problem = Problem(node.host.label, "the first phase left no rank mapping", fault.problem.what, hint)
         raise LaunchError([problem if fault.is_refusal else fault.problem]) from None
+    mapping = data.decode(errors="replace")
     apply_mapping(spec, mapping, f"the mapping from {node.host.label}")
     return mapping

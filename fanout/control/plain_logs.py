@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from fanout.agent.folders import TABLES_FILE
 from fanout.agent.frames import RESULTS, Chunk
 from fanout.control.state import AttemptState, JobState
 from fanout.plan.spec import JobSpec
@@ -62,13 +64,19 @@ class PlainLogs:
             size = (directory / name).stat().st_size
             self._already_written[name] = max(size - starts.setdefault(name, size), 0)
         write_json(self._folder.plain_log_starts, starts)
-        endpoints = "\n".join(rank.endpoint for rank in attempt.ranks.values() if rank.role == "trainer")
+        endpoints = "\n".join(self._trainer_endpoints(attempt))
         (directory / "endpoints.log").write_text(f"PADDLE_TRAINER_ENDPOINTS: \n{endpoints}")
         if self._state.mapping:
             (directory / "auto_parallel_rank_mapping.json").write_text(self._state.mapping)
         self._names.append(names)
         for node in attempt.nodes:
             self._reader.add(Source(attempt.number, node, self._folder.output(attempt.number, node)))
+
+    def _trainer_endpoints(self, attempt: AttemptState) -> list[str]:
+        """Without SSH, the state has only this node's ranks, and the nodes may share the folder."""
+        if not attempt.has_all_trainers and (plan := read_json(self._folder.plan(attempt.number))):
+            return list(json.loads(plan["files"][TABLES_FILE])["endpoints"]["trainer"])
+        return [rank.endpoint for rank in attempt.ranks.values() if rank.role == "trainer"]
 
     def _append(self, directory: Path) -> None:
         pieces = defaultdict(list)

@@ -10,6 +10,8 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from fanout.errors import UsageError
+from fanout.hosts.devices import parse_device_choice
+from fanout.hosts.host import Host
 from fanout.plan.spec import AutoMapping, JobSpec, Member
 
 Shape = TypeVar("Shape")
@@ -81,6 +83,11 @@ def topology_addresses(text: str, origin: str) -> list[str]:
     return [machine.addr for machine in machines]
 
 
+def _allowed_gpus(host: Host) -> tuple[str, ...] | None:
+    ids = parse_device_choice(host.gpus).ids if host.gpus else None
+    return ids if ids is not None and all(map(str.isdecimal, ids)) else None
+
+
 def apply_mapping(spec: JobSpec, text: str, origin: str) -> JobSpec:
     """From the first phase's spec, whose hosts are the topology's machines, to the second's."""
     if spec.mapping is None:
@@ -96,11 +103,17 @@ def apply_mapping(spec: JobSpec, text: str, origin: str) -> JobSpec:
         if machine.addr not in known:
             raise UsageError(f"{origin}: {machine.addr} is not a machine of the topology")
         gpus = {device.local_id for device in known[machine.addr][1].devices if device.type.upper() == "GPU"}
+        allowed = _allowed_gpus(known[machine.addr][0])
         for rank, devices in machine.ranks.items():
             if len(devices) != 1:
                 raise UsageError(f"{origin}: rank {rank} has {len(devices)} devices, and must have one")
             if gpus and devices[0] not in gpus:
                 raise UsageError(f"{origin}: rank {rank} is on GPU {devices[0]}, which {machine.addr} lacks")
+            if allowed is not None and str(devices[0]) not in allowed:
+                raise UsageError(
+                    f"{origin}: rank {rank} is on GPU {devices[0]}, outside the gpus= of {machine.addr}",
+                    "leave that GPU out of the topology",
+                )
             members[rank] = Member("trainer", node, device=str(devices[0]))
     if missing := set(range(max(len(members), 1))) - members.keys():
         raise UsageError(f"{origin}: rank {min(missing)} is missing")

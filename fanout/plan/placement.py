@@ -58,7 +58,9 @@ def place(spec: JobSpec, node: int, members: list[Member], facts: NodeFacts) -> 
     label = spec.hosts[node].label
     choice = device_choice(spec, node, members)
     takes_devices = not members or any(_takes_devices(spec, member) for member in members)
-    chosen = choose_devices(spec.devices, choice if takes_devices else None, facts)
+    # Paddle's mapping search would take one node's mask for all machines, and pass over their other GPUs.
+    is_search = spec.mapping and not spec.mapping.is_mapped
+    chosen = Chosen() if is_search else choose_devices(spec.devices, choice if takes_devices else None, facts)
     warnings = []
     if facts.gpu_failure and not choice and takes_devices:
         if not members and spec.hosts[node].slots is None and spec.nproc_per_node in (None, "gpu", "auto"):

@@ -8,10 +8,12 @@ from types import ModuleType
 
 from fanout.agent.folders import PADDLE_TABLES_FILE, TABLES_FILE, TOPOLOGY_FILE
 from fanout.errors import LaunchError, Problem
+from fanout.hosts.ranges import fold_hosts
 from fanout.plan import node_variables, paddle_variables, server_variables, torch_variables
 from fanout.plan.commands import command_line
 from fanout.plan.layout import Layout, Seat, Site
 from fanout.plan.model import Attempt, Node, Note, Plan, Process
+from fanout.plan.presumed import nodes_of_guessed_size
 from fanout.plan.spec import ROLES, JobSpec
 
 # The kernel refuses to start a program with one variable or argument of 128 KiB.
@@ -69,7 +71,7 @@ def make_plan(spec: JobSpec, attempt: Attempt, sites: Sequence[Site]) -> Plan:
             command_line(layout, seat),
             {name: value for source in sources for name, value in source.for_process(layout, seat).items()},
             seat.slot.cpus,
-            wave=int(servers_go_first and seat.role == "trainer"),
+            wave=int(servers_go_first and seat.role in ("trainer", "heter")),
             is_awaited=servers_go_first and seat.role == "server",
         )
         for seat in layout.seats
@@ -142,6 +144,10 @@ def _notes(layout: Layout, too_long: list[str]) -> Iterator[Note]:
             yield Note(
                 "info", label, f"Python is {site.facts.python}{unlike_head if spec.head_python else ''}"
             )
+    if guessed := nodes_of_guessed_size(spec):
+        hosts, count = fold_hosts(spec.hosts[node].label for node in guessed), layout.trainers_on[guessed[0]]
+        text = f"processes on {hosts}: {count} each, judging by this machine; if not, give --nproc-per-node"
+        yield Note("warning", "", text)
     if spec.servers and spec.local_node is not None:
         roles = {(member.role, member.node == spec.local_node) for member in spec.members}
         if ("trainer", False) in roles and any(role != "trainer" and is_here for role, is_here in roles):

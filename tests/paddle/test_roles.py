@@ -127,6 +127,18 @@ def test_all_meet_on_the_first_servers_host(flag):
     }
 
 
+def test_gloo_goes_with_roles_that_only_the_hostfile_gives():
+    Path("hosts").write_text("a workers=1\nb servers=1")
+    plan = plan_for("-H hosts --with-gloo --http-port 7400 train.py")
+    assert plan.env["PADDLE_GLOO_HTTP_ENDPOINT"] == "10.77.1.2:7400"
+
+
+def test_heter_workers_wait_for_the_servers_too():
+    plan = plan_for(f"{JOB} --heter-workers a --heter-devices cpu --coordinators a train.py")
+    waves = {one.role: one.wave for one in plan.processes}
+    assert waves == {"server": 0, "coordinator": 0, "trainer": 1, "heter": 1}
+
+
 def test_gloo_in_a_heter_job_draws_a_warning():
     plan = plan_for(f"{JOB} --heter-workers a --heter-devices cpu --with-gloo train.py")
     assert "heter workers crash with gloo" in "".join(note.text for note in plan.notes)

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -58,6 +59,9 @@ def main():
     os.makedirs(folder, exist_ok=True)
     # A unique name, so that two processes with one index show in the reports and do not hang the job.
     os.close(tempfile.mkstemp(prefix=f"{report['role']}-{report['index']}-", dir=folder)[0])
+    if report["role"] == "server":  # Workers are started only once it listens.
+        with socket.create_server(("", int(os.environ["PADDLE_PORT"]))):
+            signal.pause()
     while report["role"] != "worker":
         signal.pause()
 
