@@ -10,11 +10,12 @@ from typing import Any, Literal
 from fanout.api import values
 from fanout.errors import UsageError
 
-COMMON, HOSTS, DEVICES, CODE, LIMITS, RESTARTS, NETWORK, SSH, SERVERS, LAUNCHERS = GROUPS = (
+COMMON, HOSTS, DEVICES, CODE, OUTPUT, LIMITS, RESTARTS, NETWORK, SSH, SERVERS, LAUNCHERS = GROUPS = (
     "Everyday",
     "Hosts",
     "Devices",
     "Code and environment",
+    "What is shown",
     "Limits",
     "Restarts and elastic jobs",
     "Network",

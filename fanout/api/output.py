@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fanout.agent.frames import STDERR, STDOUT, Chunk
 from fanout.control.client import Client
 from fanout.control.state import AttemptState, RankState
-from fanout.store.lines import LineAssembler
+from fanout.store.lines import LineAssembler, line_text
+from fanout.store.log_history import NodeHistory
 from fanout.store.log_reader import Gap, LogReader, Source
 
 # Read at one go, between looks at the job's state.
@@ -47,18 +51,54 @@ def everything(attempt: AttemptState, rank: RankState) -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """Which lines to give. `tail` counts those that the other two let through."""
+
+    tail: int | None = None
+    since: float | None = None
+    pattern: re.Pattern[str] | None = None
+
+    def matches(self, line: bytes) -> bool:
+        return self.pattern is None or bool(self.pattern.search(line_text(line)))
+
+
+WHOLE = Excerpt()
+
+
+def log_source(client: Client, attempt: AttemptState, node: int) -> Source:
+    folder = client.folder.output(attempt.number, node)
+    return Source(attempt.number, node, folder, attempt.nodes[node].clock_offset)
+
+
+def _is_shutdown_noise(attempt: AttemptState, rank: RankState, stream: int, time: float) -> bool:
+    """Paddle's servers answer the SIGTERM that ends a good job with a "FatalError" trace."""
+    if stream != STDERR or rank.role == "trainer":
+        return False
+    stopping = attempt.nodes[rank.node].stopping
+    return bool(attempt.stop and attempt.stop.reason == "done" and stopping and time >= stopping[1])
+
+
 class RawOutput:
     """Chunks as the ranks wrote them."""
 
     def __init__(
-        self, client: Client, selection: Selection = everything, streams: tuple[int, ...] = (STDOUT, STDERR)
+        self,
+        client: Client,
+        selection: Selection = everything,
+        streams: tuple[int, ...] = (STDOUT, STDERR),
+        excerpt: Excerpt = WHOLE,
     ) -> None:
+        """`excerpt` says only where to begin."""
         self._client = client
         self._streams = streams
         self._selection = selection
         self._reader = LogReader()
         self._selected: list[set[int]] = []
         self._attempt = 0
+        self._last_lines: list[tuple[Source, Chunk | Gap]] = []
+        if excerpt.tail is not None or excerpt.since is not None:
+            self._skip_ahead(excerpt)
 
     @property
     def has_more(self) -> bool:
@@ -67,7 +107,8 @@ class RawOutput:
     def read(self) -> Iterator[Item]:
         self._look_for_more()
         state = self._client.state
-        for source, entry in self._reader.read(_BATCH_BYTES):
+        last_lines, self._last_lines = self._last_lines, []
+        for source, entry in itertools.chain(last_lines, self._reader.read(_BATCH_BYTES)):
             yield from self._move_to(source.attempt)
             attempt = state.attempts[source.attempt]
             host = attempt.nodes[source.node].host.label
@@ -86,14 +127,55 @@ class RawOutput:
             self._attempt += 1
             yield NewAttempt(self._attempt)
 
-    def _look_for_more(self) -> None:
-        client = self._client
-        for attempt in client.state.attempts[len(self._selected) :]:
+    def _new_sources(self) -> Iterator[Source]:
+        for attempt in self._client.state.attempts[len(self._selected) :]:
             ranks = [rank for rank in attempt.ranks.values() if self._selection(attempt, rank)]
             self._selected.append({rank.rank for rank in ranks})
             for node in {rank.node for rank in ranks}:
-                folder = client.folder.output(attempt.number, node)
-                self._reader.add(Source(attempt.number, node, folder, attempt.nodes[node].clock_offset))
+                yield log_source(self._client, attempt, node)
+
+    def _skip_ahead(self, excerpt: Excerpt) -> None:
+        histories = [NodeHistory(source) for source in self._new_sources()]
+        for history in histories:
+            start = history.start_of(excerpt.since or 0.0) if excerpt.tail is None else history.end
+            self._reader.add(history.source, start)
+        if excerpt.tail is None:
+            attempts = self._client.state.attempts
+            self._attempt = max(
+                (one.number for one in attempts if one.time < (excerpt.since or 0)), default=0
+            )
+            return
+        lines = heapq.merge(*(self._lines_backward(one, excerpt) for one in histories), reverse=True)
+        left = excerpt.tail
+        for *_, source, entry in lines if left else ():
+            self._last_lines.append((source, entry))
+            if not (left := left - isinstance(entry, Chunk)):
+                break
+        self._last_lines.reverse()
+        self._attempt = (
+            self._last_lines[0][0].attempt if self._last_lines else max(len(self._selected) - 1, 0)
+        )
+
+    def _lines_backward(
+        self, history: NodeHistory, excerpt: Excerpt
+    ) -> Iterator[tuple[int, float, int, Source, Chunk | Gap]]:
+        source, time = history.source, float("inf")
+        attempt = self._client.state.attempts[source.attempt]
+        ranks = {one for one in self._selected[source.attempt] if attempt.ranks[one].node == source.node}
+        for line in history.lines_backward(ranks):
+            if isinstance(line, Chunk):
+                time = line.time
+                if time < (excerpt.since or 0):
+                    return
+                is_noise = _is_shutdown_noise(attempt, attempt.ranks[line.rank], line.stream, time)
+                if is_noise or not excerpt.matches(line.data):
+                    continue
+            yield source.attempt, time, source.node, source, line
+
+    def _look_for_more(self) -> None:
+        client = self._client
+        for source in self._new_sources():
+            self._reader.add(source)
         grown, client.grown = client.grown, set()
         if grown is None or client.state.ended_at is not None:
             self._reader.look_everywhere()
@@ -111,9 +193,10 @@ class _Stream:
 class LineOutput:
     """Each Text holds whole lines of one rank, so that no two ranks ever share a line."""
 
-    def __init__(self, client: Client, selection: Selection = everything) -> None:
+    def __init__(self, client: Client, selection: Selection = everything, excerpt: Excerpt = WHOLE) -> None:
         self._client = client
-        self._raw = RawOutput(client, selection)
+        self._excerpt = excerpt
+        self._raw = RawOutput(client, selection, excerpt=excerpt)
         self._streams: dict[tuple[int, int, int], _Stream] = {}
         self._waiting: dict[tuple[int, int, int], _Stream] = {}
 
@@ -128,8 +211,9 @@ class LineOutput:
     def read(self) -> Iterator[Item]:
         for item in self._raw.read():
             if isinstance(item, Text):
-                if not self._is_shutdown_noise(item) and (lines := self._assemble(item)):
-                    yield item._replace(data=lines)
+                attempt = self._client.state.attempts[item.attempt]
+                if not _is_shutdown_noise(attempt, item.rank, item.stream, item.time):
+                    yield from self._wanted(item, self._assemble(item))
                 continue
             # A line must not be joined across a gap, or across attempts.
             yield from self.finish(item.host if isinstance(item, Missing) else None)
@@ -143,20 +227,24 @@ class LineOutput:
             if now - (stream.waiting_since or now) >= patience:
                 stream.waiting_since = None
                 del self._waiting[key]
-                if line := stream.assembler.flush():
-                    yield stream.last._replace(data=line)
+                yield from self._wanted(stream.last, stream.assembler.flush())
 
     def progress_bars(self) -> list[Text]:
         bars = (stream for _, stream in sorted(self._waiting.items()) if stream.assembler.is_redrawn)
-        return [stream.last._replace(data=stream.assembler.unfinished) for stream in bars]
+        texts = (stream.last._replace(data=stream.assembler.unfinished) for stream in bars)
+        return [text for text in texts if self._excerpt.matches(text.data)]
 
     def finish(self, host: str | None = None) -> Iterator[Text]:
         for key, stream in list(self._streams.items()):
             if host in (None, stream.last.host):
                 del self._streams[key]
                 self._waiting.pop(key, None)
-                if line := stream.assembler.flush(is_last=True):
-                    yield stream.last._replace(data=line)
+                yield from self._wanted(stream.last, stream.assembler.flush(is_last=True))
+
+    def _wanted(self, text: Text, lines: bytes) -> Iterable[Text]:
+        if self._excerpt.pattern:
+            lines = b"".join(one + b"\n" for one in lines.split(b"\n")[:-1] if self._excerpt.matches(one))
+        return [text._replace(data=lines)] if lines and text.time >= (self._excerpt.since or 0) else []
 
     def _assemble(self, text: Text) -> bytes:
         key = (text.attempt, text.rank.rank, text.stream)
@@ -170,11 +258,3 @@ class LineOutput:
             stream.waiting_since = time.monotonic()
             self._waiting[key] = stream
         return lines
-
-    def _is_shutdown_noise(self, text: Text) -> bool:
-        """Paddle's servers answer the SIGTERM that ends a good job with a "FatalError" trace."""
-        if text.stream != STDERR or text.rank.role == "trainer":
-            return False
-        attempt = self._client.state.attempts[text.attempt]
-        stopping = attempt.nodes[text.rank.node].stopping
-        return bool(attempt.stop and attempt.stop.reason == "done" and stopping and text.time >= stopping[1])

@@ -42,7 +42,7 @@ def progress_text(progress: Progress, *, with_bar: bool) -> str:
 class JobView:
     def __init__(self, client: Client, output: OutputView | None = None, *, from_start: bool = False) -> None:
         self._client = client
-        self._output = output
+        self.output = output
         self._from_start = from_start
         self._notes_told = 0
         self._attempts_told = 0 if from_start else len(client.state.attempts)
@@ -53,18 +53,18 @@ class JobView:
     def follow(self, until: Callable[[], bool] = lambda: False) -> None:
         while True:
             self._tell_of_launch()
-            wait = self._output.update() if self._output else None
+            wait = self.output.update() if self.output else None
             if self._client.state.ended_at is not None or until():
                 break
             self._tell_of_trouble()
             progress = self._progress()
-            lines = self._output.live_lines() if self._output and live_area.is_available else []
+            lines = self.output.live_lines() if self.output and live_area.is_available else []
             live_area.draw(
                 [*lines, *([paint(progress_text(progress, with_bar=True), "dim")] if progress else [])]
             )
             self._client.poll(1.0 if progress and wait is None else wait)
-        if self._output:
-            self._output.finish()
+        if self.output:
+            self.output.finish()
         live_area.clear()
 
     def conclude(self) -> int:

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import json
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from fanout.api.output import Item, LineOutput, Missing, RawOutput, Selection, Text
+from fanout.api.folding import LineFolder
+from fanout.api.output import WHOLE, Excerpt, Item, LineOutput, Missing, RawOutput, Selection, Text
 from fanout.cli import screen, wording
 from fanout.cli.problems import show_lines
 from fanout.cli.verdicts import verdict_lines
 from fanout.control.client import Client
 from fanout.control.verdict import Verdict
+from fanout.hosts.ranges import fold_hosts, fold_numbers
 
 _LABEL_COLOURS = ("36", "32", "35", "34", "33", "96", "92", "95", "94", "93")
 # How often a progress bar leaves a line, where it cannot be drawn in place.
 _BAR_SECONDS = 10.0
+_LOOK_AGAIN_SECONDS = 0.25
 _RESET = b"\x1b[0m"
+
+
+def _timestamp(moment: float) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(moment))}.{int(moment % 1 * 1000):03d}"
 
 
 def _tell(client: Client, item: Item) -> None:
@@ -53,36 +62,111 @@ class RawView:
             pass
 
 
-class LabelledView:
-    def __init__(self, client: Client, selection: Selection) -> None:
+class _LineView:
+    def __init__(
+        self, client: Client, selection: Selection, excerpt: Excerpt, *, has_live_bars: bool
+    ) -> None:
         self._client = client
-        self._output = LineOutput(client, selection)
+        self._output = LineOutput(client, selection, excerpt)
+        self._bar_seconds = float("inf") if has_live_bars else _BAR_SECONDS
+
+    def update(self) -> float | None:
+        self._show(self._output.read())
+        if self._output.has_more:
+            return 0
+        self._show(self._output.overdue(self._bar_seconds))
+        return _LOOK_AGAIN_SECONDS if self._output.has_unfinished else None
+
+    def live_lines(self) -> list[str]:
+        return []
+
+    def finish(self) -> None:
+        self._show(self._output.read())
+        while self._output.has_more:
+            self._show(self._output.read())
+        self._show(self._output.finish())
+
+    def _show(self, items: Iterable[Item]) -> None:
+        raise NotImplementedError
+
+
+class JsonView(_LineView):
+    """One object a line, all on stdout."""
+
+    def __init__(self, client: Client, selection: Selection, excerpt: Excerpt) -> None:
+        super().__init__(client, selection, excerpt, has_live_bars=False)
+
+    def _show(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if not isinstance(item, Text):
+                _tell(self._client, item)
+                continue
+            origin = {
+                "time": item.time,
+                "attempt": item.attempt,
+                "rank": item.rank.rank,
+                "role": item.rank.role,
+                "role_rank": item.rank.role_rank,
+                "host": item.host,
+                "stream": "stdout" if item.stream == screen.STDOUT else "stderr",
+            }
+            lines = item.data.decode("utf-8", "replace").split("\n")[:-1]
+            screen.live_area.clear()
+            screen.write(
+                screen.STDOUT, "".join(f"{json.dumps({**origin, 'text': one})}\n" for one in lines).encode()
+            )
+
+
+class LabelledView(_LineView):
+    def __init__(
+        self,
+        client: Client,
+        selection: Selection,
+        excerpt: Excerpt = WHOLE,
+        *,
+        fold: bool = False,
+        timestamps: bool = False,
+    ) -> None:
+        super().__init__(client, selection, excerpt, has_live_bars=screen.live_area.is_available)
+        self._folder = LineFolder() if fold else None
+        self._has_timestamps = timestamps
         self._labels: dict[tuple[int, int, int], bytes] = {}
         self._widths: dict[int, int] = {}
         self._has_colour = {stream: screen.has_colour(stream) for stream in (screen.STDOUT, screen.STDERR)}
 
     def update(self) -> float | None:
-        self._print(self._output.read())
-        if self._output.has_more:
-            return 0
-        self._print(self._output.overdue(float("inf") if screen.live_area.is_available else _BAR_SECONDS))
-        return 0.25 if self._output.has_unfinished else None
+        wait = super().update()
+        if self._folder is None or wait == 0:
+            return wait
+        self._print(self._folder.overdue())
+        return _LOOK_AGAIN_SECONDS if self._folder.is_waiting else wait
 
     def live_lines(self) -> list[str]:
         bars = [bar for bar in self._output.progress_bars() if bar.data]
         most = max(shutil.get_terminal_size().lines // 3, 1)
         lines = [
-            self._render(bar._replace(stream=screen.STDERR, data=bar.data + b"\n")) for bar in bars[:most]
+            self._render([bar._replace(stream=screen.STDERR, data=bar.data + b"\n")]) for bar in bars[:most]
         ]
         more = [f"and {wording.counted(len(bars) - most, 'more bar')}"] if len(bars) > most else []
         return [line.decode().rstrip("\n") for line in lines] + more
 
     def finish(self) -> None:
-        while self.update() == 0:
-            pass
-        self._print(self._output.finish())
+        super().finish()
+        if self._folder:
+            self._print(self._folder.overdue(0))
 
-    def _print(self, items: Iterable[Item]) -> None:
+    def _show(self, items: Iterable[Item]) -> None:
+        self._print(self._grouped(items))
+
+    def _grouped(self, items: Iterable[Item]) -> Iterator[list[Text] | Item]:
+        for item in items:
+            if isinstance(item, Text):
+                yield from self._folder.add(item) if self._folder else [[item]]
+            else:
+                yield from self._folder.overdue(0) if self._folder else ()
+                yield item
+
+    def _print(self, items: Iterable[list[Text] | Item]) -> None:
         stream = screen.STDOUT
         pending: list[bytes] = []
 
@@ -93,30 +177,49 @@ class LabelledView:
                 pending.clear()
 
         for item in items:
-            if not isinstance(item, Text):
+            if not isinstance(item, list):
                 flush()
                 _tell(self._client, item)
                 continue
-            if item.stream != stream:
+            if item[0].stream != stream:
                 flush()
-                stream = item.stream
+                stream = item[0].stream
             pending.append(self._render(item))
         flush()
 
-    def _render(self, text: Text) -> bytes:
-        label = self._label(text)
+    def _render(self, alike: list[Text]) -> bytes:
+        text = alike[0]
+        label = self._label(text) if len(alike) == 1 else self._shared_label(alike)
+        if self._has_timestamps:
+            label = (
+                f"{screen.paint(_timestamp(min(one.time for one in alike)), 'dim', text.stream)} ".encode()
+                + label
+            )
         data = screen.harmless(text.data, keep_colour=self._has_colour[text.stream])
         # One rank's colour must not run on into another's line.
         end = _RESET + b"\n" if self._has_colour[text.stream] and b"\x1b" in data else b"\n"
         return label + data[:-1].replace(b"\n", end + label) + end
 
+    def _shared_label(self, alike: list[Text]) -> bytes:
+        roles: dict[str, list[int]] = {}
+        for text in alike:
+            roles.setdefault(text.rank.role, []).append(text.rank.role_rank)
+        who = " ".join(f"{role} {fold_numbers(ranks)}" for role, ranks in roles.items())
+        return self._painted(
+            f"[{fold_hosts(dict.fromkeys(one.host for one in alike))} {who}]", "bold", alike[0]
+        )
+
+    def _painted(self, label: str, style: str, text: Text) -> bytes:
+        width = self._width(text.attempt) if screen.is_terminal(text.stream) else 0
+        return f"{screen.paint(screen.plain(label).ljust(width), style, text.stream)} ".encode()
+
     def _label(self, text: Text) -> bytes:
         key = (text.attempt, text.rank.rank, text.stream)
         if key not in self._labels:
-            label = screen.plain(f"[{text.host} {text.rank.role} {text.rank.role_rank}]")
-            width = self._width(text.attempt) if screen.is_terminal(text.stream) else 0
             colour = _LABEL_COLOURS[text.rank.rank % len(_LABEL_COLOURS)]
-            self._labels[key] = f"{screen.paint(label.ljust(width), colour, text.stream)} ".encode()
+            self._labels[key] = self._painted(
+                f"[{text.host} {text.rank.role} {text.rank.role_rank}]", colour, text
+            )
         return self._labels[key]
 
     def _width(self, number: int) -> int:

@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
+
 import click
 
 from fanout.api import jobs
+from fanout.api.choice import RankChoice
+from fanout.api.output import WHOLE, Excerpt
 from fanout.cli.arguments import checked_by, job_argument
 from fanout.cli.job_view import JobView, OutputView
-from fanout.cli.log_view import LabelledView, RawView
+from fanout.cli.log_options import choice_options, fold_option, parse_pattern, parse_since, timestamps_option
+from fanout.cli.log_view import JsonView, LabelledView, RawView
 from fanout.cli.problems import problem_lines, show_lines
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say
 from fanout.control.client import Client
-from fanout.control.state import AttemptState, RankState
 from fanout.errors import Problem, UsageError
-from fanout.hosts.ranges import fold_numbers, parse_numbers
 from fanout.store.home import find_job
-
-
-def _check_choice(client: Client, ranks: list[int] | None, attempt: int | None, *, raw: bool) -> None:
-    attempts = client.state.attempts
-    if attempt is not None and attempt >= max(len(attempts), 1):
-        raise UsageError(
-            f"job {client.folder.id} has no attempt {attempt}", f"its last is {len(attempts) - 1}"
-        )
-    present = {rank for one in attempts for rank in one.ranks}
-    if present and (unknown := sorted(set(ranks or ()) - present)):
-        raise UsageError(
-            f"job {client.folder.id} has no rank {fold_numbers(unknown)}",
-            f"its ranks are {fold_numbers(sorted(present))}",
-        )
-    if raw and present and len(set(ranks or present)) > 1:
-        raise UsageError("--raw gives one rank's bytes", "choose it with --rank")
 
 
 def _tell_of_incomplete(client: Client) -> None:
@@ -51,30 +39,62 @@ def _tell_of_incomplete(client: Client) -> None:
 @click.command("logs")
 @job_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends. Ctrl-C ends only this view.")
+@click.option("-n", "--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option(
-    "--rank", "ranks", metavar="RANKS", callback=checked_by(parse_numbers), help="Only these: 0,4-7."
+    "--since",
+    metavar="TIME",
+    callback=checked_by(parse_since),
+    help="Only from then on: 10m, 14:30 or a date.",
 )
+@click.option(
+    "--grep", "pattern", metavar="REGEX", callback=checked_by(parse_pattern), help="Only lines that match."
+)
+@choice_options("")
+@fold_option
+@timestamps_option
 @click.option("--attempt", type=click.IntRange(0), metavar="N", help="Only this attempt, counted from 0.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @click.option("--raw", is_flag=True, help="One rank's bytes exactly, without labels.")
-def command(job: str | None, follow: bool, ranks: list[int] | None, attempt: int | None, raw: bool) -> None:
-    """Show the output of JOB, or of the newest job, from its start."""
-    chosen = set(ranks or ())
-
-    def selection(its_attempt: AttemptState, rank: RankState) -> bool:
-        return attempt in (None, its_attempt.number) and (not chosen or rank.rank in chosen)
+def command(
+    job: str | None,
+    follow: bool,
+    tail: int | None,
+    since: float | None,
+    pattern: re.Pattern[str] | None,
+    choice: RankChoice,
+    fold: bool,
+    timestamps: bool,
+    attempt: int | None,
+    as_json: bool,
+    raw: bool,
+) -> None:
+    """Show the output of JOB, or of the newest job, with all ranks merged in time order."""
+    choice, excerpt = replace(choice, attempt=attempt), Excerpt(tail, since, pattern)
+    if raw and (excerpt != WHOLE or fold or timestamps or as_json):
+        raise UsageError("--raw gives bytes, not lines, so it goes with no option about lines")
+    if as_json and fold:
+        raise UsageError("--json and --fold contradict each other", "--json gives every line of every rank")
 
     with Client(find_job(job), prompter()) as client:
+        view = JobView(client)
         if follow:
-            JobView(client).follow(until=lambda: bool(client.state.attempts))
-        if not follow or client.state.ended_at is not None:
+            view.follow(until=lambda: bool(client.state.attempts))
+        if not follow or tail is not None or client.state.ended_at is not None:
             jobs.catch_up(client, with_output=True)
-        _check_choice(client, ranks, attempt, raw=raw)
-        output: OutputView = RawView(client, selection) if raw else LabelledView(client, selection)
+        if len(choice.check(client.folder.id, client.state.attempts)) > 1 and raw:
+            raise UsageError("--raw gives one rank's bytes", "choose it with --rank")
+        output: OutputView
+        if raw:
+            output = RawView(client, choice)
+        elif as_json:
+            output = JsonView(client, choice, excerpt)
+        else:
+            output = LabelledView(client, choice, excerpt, fold=fold, timestamps=timestamps)
         if not follow:
             output.finish()
             _tell_of_incomplete(client)
             return
-        view = JobView(client, output)
+        view.output = output
         view.follow()
         if not raw:
             _tell_of_incomplete(client)

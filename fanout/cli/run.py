@@ -9,13 +9,14 @@ from types import FrameType
 import click
 
 from fanout.api import jobs
+from fanout.api.choice import RankChoice
 from fanout.api.options import OPTIONS
-from fanout.api.output import everything
 from fanout.api.requests import build_request
 from fanout.cli import exit_status
 from fanout.cli.arguments import json_option
 from fanout.cli.job_options import JobCommand
 from fanout.cli.job_view import JobView
+from fanout.cli.log_options import choice_options, fold_option, timestamps_option
 from fanout.cli.log_view import LabelledView
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say, show
@@ -68,12 +69,25 @@ def _all_ranks_ran(client: Client) -> bool:
     return bool(attempt and attempt.started == len(attempt.ranks) and not client.state.user_stop)
 
 
-def _run(request: JobRequest, *, detach: bool) -> int:
+def _warn_of_a_wrong_choice(client: Client, choice: RankChoice) -> None:
+    """The ranks are known only once the job runs, and a slip in what is shown must not end it."""
+    try:
+        choice.check(client.folder.id, client.state.attempts)
+    except UsageError as error:
+        say(f"fanout: warning: {'; '.join(filter(None, (error.message, error.hint)))}", "yellow")
+
+
+def _run(request: JobRequest, choice: RankChoice, *, detach: bool, fold: bool, timestamps: bool) -> int:
     signals, client = _Signals(), None
     try:
         client = jobs.start(request, prompter())
         signals.watch(client)
-        view = JobView(client, None if detach else LabelledView(client, everything), from_start=True)
+        view = JobView(client, from_start=True)
+        if choice != RankChoice():
+            view.follow(until=lambda: bool(client and client.state.attempts))
+            _warn_of_a_wrong_choice(client, choice)
+        if not detach:
+            view.output = LabelledView(client, choice, fold=fold, timestamps=timestamps)
         view.follow(until=lambda: detach and _all_ranks_ran(client))
         if detach and _all_ranks_ran(client):
             show(client.folder.id)
@@ -97,21 +111,35 @@ def _run(request: JobRequest, *, detach: bool) -> int:
 @click.option("-d", "--detach", is_flag=True, help="Return once all ranks run, printing the job's id.")
 @click.option("--dry-run", is_flag=True, help="Check the nodes and print the plan; start nothing.")
 @json_option
+@choice_options("show-")
+@fold_option
+@timestamps_option
 @click.argument("words", metavar="SCRIPT [ARGS]...", nargs=-1, type=click.Path(readable=False))
-def command(words: tuple[str, ...], detach: bool, dry_run: bool, as_json: bool, **given: object) -> int:
+def command(
+    words: tuple[str, ...],
+    detach: bool,
+    dry_run: bool,
+    as_json: bool,
+    choice: RankChoice,
+    fold: bool,
+    timestamps: bool,
+    **given: object,
+) -> int:
     """Start SCRIPT on every node, once for each GPU, and show all output.
 
     Ctrl-C stops the job; closing the terminal does not. Defaults may stand in fanout.toml.
     """
     if as_json and not dry_run:
         raise UsageError("--json goes with --dry-run", "for a job's state, use `fanout status --json`")
+    if detach and (choice != RankChoice() or fold or timestamps):
+        raise UsageError("--detach shows no output", "choose what to see later, with `fanout logs`")
     request = build_request(words, command.options(given), os.environ)
     if dry_run:
         from fanout.cli.dry_run import show_preview
 
         show_preview(request, as_json=as_json)
         return 0
-    return _run(request, detach=detach)
+    return _run(request, choice, detach=detach, fold=fold, timestamps=timestamps)
 
 
 command.take(OPTIONS)

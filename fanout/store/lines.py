@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 # A longer line is broken, so that a rank which never ends its line cannot fill the viewer's memory.
 LONGEST_LINE = 1 << 20
+
+_STYLE_OR_MOVE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def _whole_characters(data: bytes, most: int) -> int:
@@ -20,6 +24,11 @@ def _whole_characters(data: bytes, most: int) -> int:
 
 def _last_drawing(line: bytes) -> bytes:
     return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+def line_text(line: bytes) -> str:
+    """What a reader sees of one line: no colours, and only the last state of a progress bar."""
+    return _STYLE_OR_MOVE.sub("", _last_drawing(line.rstrip(b"\n")).decode("utf-8", "replace"))
 
 
 class LineAssembler:

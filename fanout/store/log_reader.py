@@ -35,8 +35,9 @@ class NodeLog:
     def __init__(self, source: Source, start: int = 0) -> None:
         self.source = source
         self._folder = str(source.folder)
-        self._segment = start
+        self._segment = max((one for one in segment_starts(self._folder) if one <= start), default=start)
         self._decoder = Decoder()
+        self._decoder.consumed = start - self._segment
         self._is_damaged = False
 
     def read(self) -> list[Chunk | Gap]:
