@@ -1,1 +1,78 @@
-"""Start distributed training on machines that you reach by SSH."""
+"""Start distributed training on machines that you reach by SSH.
+
+PYTEST_DONT_REWRITE, or pytest would warn about its plugin whenever this was imported first.
+"""
+
+# Every command pays for what this file imports, so it imports nothing, not even `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fanout.api.calls.call import call
+    from fanout.api.failures import (
+        JobError,
+        JobFailed,
+        JobNotStarted,
+        JobStopped,
+        JobTimedOut,
+        NodeLost,
+        RankError,
+    )
+    from fanout.api.handle import Job, dry_run, run
+    from fanout.api.log_lines import LogLine
+    from fanout.api.status import JobStatus
+    from fanout.control.verdict import Verdict
+    from fanout.errors import FanoutError, NodeError, UsageError
+    from fanout.plan.model import Plan
+    from fanout.testing.decorator import distributed
+    from fanout.testing.fleet import Fleet, FleetResult, RankResult
+
+__all__ = [
+    "FanoutError",
+    "Fleet",
+    "FleetResult",
+    "Job",
+    "JobError",
+    "JobFailed",
+    "JobNotStarted",
+    "JobStatus",
+    "JobStopped",
+    "JobTimedOut",
+    "LogLine",
+    "NodeError",
+    "NodeLost",
+    "Plan",
+    "RankError",
+    "RankResult",
+    "UsageError",
+    "Verdict",
+    "call",
+    "distributed",
+    "dry_run",
+    "run",
+]
+
+_NAMES_BY_MODULE = {
+    "api.calls.call": "call",
+    "api.failures": "JobError JobFailed JobNotStarted JobStopped JobTimedOut NodeLost RankError",
+    "api.handle": "Job dry_run run",
+    "api.log_lines": "LogLine",
+    "api.status": "JobStatus",
+    "control.verdict": "Verdict",
+    "errors": "FanoutError NodeError UsageError",
+    "plan.model": "Plan",
+    "testing.decorator": "distributed",
+    "testing.fleet": "Fleet FleetResult RankResult",
+}
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                return getattr(import_module(f"fanout.{module}"), name)
+        raise AttributeError(f"module 'fanout' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

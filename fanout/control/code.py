@@ -48,7 +48,7 @@ class CodeDelivery:
         self._spec = spec
         self._saved_at = saved_at
         self._report = report
-        self._program = None if spec.command.kind == "module" else spec.command.target
+        self._program = None if spec.command.kind in ("module", "attachment") else spec.command.target
         self._in_place: dict[int, str] = {}
         self._to_send: list[int] = []
 

@@ -80,6 +80,9 @@ class JobFolder:
             raise UsageError(f"the folder of job {self.id} is damaged: {self.path}")
         return request
 
+    def replace_request(self, request: object) -> None:
+        write_json(self._request, request)
+
     def plan(self, attempt: int) -> Path:
         return self.path / f"plan-{attempt}.json"
 

@@ -1,0 +1,1 @@
+"""Distributed tests: the `distributed` decorator and the pytest plugin."""

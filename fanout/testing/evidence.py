@@ -1,0 +1,74 @@
+"""What a test's job leaves for the report: the ranks' output, and their coverage."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from fanout.api.calls.owned import Ended
+from fanout.api.log_lines import LogLine
+from fanout.callee import records
+from fanout.testing import suite
+
+
+def report_output(ended: Ended, lines: Iterable[LogLine]) -> None:
+    """pytest shows these sections for a test that fails, whether the job did or a later assertion."""
+    context, attempts = suite.current, ended.state.attempts
+    texts: dict[tuple[int, int, str], list[str]] = defaultdict(list)
+    for line in lines:
+        texts[line.attempt, -1 if line.rank is None else line.rank, line.host].append(line.text)
+        if context.prints_output:
+            print(line, file=sys.stdout if line.stream == "stdout" else sys.stderr)
+    if context.add_to_report is None:
+        return
+    for (attempt, number, host), text in sorted(texts.items()):
+        rank = attempts[attempt].ranks.get(number)
+        who = f"{rank.role} {rank.role_rank}" if rank else "gaps"
+        when = f", attempt {attempt}" if len(attempts) > 1 else ""
+        context.add_to_report(f"{who} on {host} (job {ended.folder.id}{when})", "\n".join(text))
+
+
+def _measurer() -> Any:
+    coverage = sys.modules.get("coverage")
+    return coverage.Coverage.current() if coverage else None
+
+
+def coverage_settings() -> dict[str, object] | None:
+    """For measuring in a rank what is being measured here, if anything is."""
+    if (measurer := _measurer()) is None:
+        return None
+    settings = {
+        name: [entry.removeprefix(f"{os.getcwd()}/") if entry != os.getcwd() else "." for entry in entries]
+        for name in ("source", "source_pkgs", "include", "omit")
+        if (entries := measurer.get_option(f"run:{name}"))
+    }
+    if not settings.keys() - {"omit"}:
+        settings |= {"include": ["./*"], "omit": [*settings.get("omit", ()), "*/site-packages/*"]}
+    return {**settings, "branch": bool(measurer.get_option("run:branch"))}
+
+
+def collect_coverage(ended: Ended, directory: str) -> None:
+    if (measurer := _measurer()) is None:
+        return
+    for rank, sent in ended.records.items():
+        files = json.loads(bytes(sent.get(records.COVERAGE, b"{}")))
+        if files is None:
+            warnings.warn(f"the Python on {ended.host_of(rank)} has no coverage module", stacklevel=1)
+            continue
+        paths = {os.path.realpath(os.path.join(directory, name)): seen for name, seen in files.items()}
+        known = {path: seen for path, seen in paths.items() if os.path.exists(path)}
+        if measurer.get_option("run:relative_files"):
+            known = {os.path.relpath(path, directory): seen for path, seen in known.items()}
+        # Asked for before anything is measured here, the data is called empty with a warning.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            data = measurer.get_data()
+        if measurer.get_option("run:branch"):
+            data.add_arcs({path: list(map(tuple, arcs)) for path, arcs in known.items()})
+        else:
+            data.add_lines(known)

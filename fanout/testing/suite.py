@@ -1,0 +1,17 @@
+"""What the plugin knows about the test that is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Context(NamedTuple):
+    hosts: str | None
+    """From --fanout-hosts."""
+    add_to_report: Callable[[str, str], None] | None
+    """Takes a title and a text."""
+    prints_output: bool
+
+
+current = Context(None, None, prints_output=True)
