@@ -102,11 +102,13 @@ class Feed:
         survivors = []
         if not rebooted:
             supervisor = last.get("supervising", {"started": 0, "tagged": True})
-            ranks = [event for event in self._history if event["kind"] == "started"]
-            sessions = {} if supervisor["tagged"] else {rank["pid"]: rank["started"] for rank in ranks}
+            ranks = {(one["pid"], one["started"]) for one in self._history if one["kind"] == "started"}
+            stubborn = {(one["pid"], one["started"]) for one in last.get("finished", {}).get("survivors", ())}
+            sessions = () if supervisor["tagged"] else ranks
+            traces = leftovers.Traces(self._folder.name, supervisor["started"], ranks | stubborn, sessions)
             # The supervisor has already waited for those that it could not kill.
             patience = 1.0 if "finished" in last else leftovers.KILL_PATIENCE
-            survivors = leftovers.sweep(self._folder.name, supervisor["started"], sessions, patience)
+            survivors = leftovers.sweep(traces, patience)
         if self._description and self._description["side_folder_of"]:
             from fanout.agent.workspace import Workspace
 

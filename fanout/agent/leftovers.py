@@ -12,15 +12,27 @@ import resource
 import signal
 import time
 import zlib
+from typing import Collection, NamedTuple
 
 from fanout.agent.frames import Message
-from fanout.agent.processes import Process, all_processes, descendants, is_doomed, send_signal
+from fanout.agent.processes import Process, all_processes, descendants, is_doomed, read_text, send_signal
 
 MARK_VARIABLE = "FANOUT_MARK"
 # A process stuck in a driver may never die, so even the wait after SIGKILL has an end.
 KILL_PATIENCE = 10.0
 
 _RLIMIT_LOCKS = 10
+
+
+class Traces(NamedTuple):
+    """What an attempt's processes are known by. A process is a pair of its pid and its start time."""
+
+    name: str
+    since: int
+    """The supervisor's start time."""
+    processes: Collection[tuple[int, int]] = ()
+    sessions: Collection[tuple[int, int]] = ()
+    """Their leaders."""
 
 
 def _tag(name: str) -> int:
@@ -42,27 +54,34 @@ def _is_marked(pid: int, name: str) -> bool:
             return True
         with open(f"/proc/{pid}/environ", "rb") as file:
             return f"{MARK_VARIABLE}={name}".encode() in file.read().split(b"\0")
+    except PermissionError:
+        # One that became another user cannot be killed, but must be named.
+        return str(_tag(name)) in read_text(f"/proc/{pid}/limits").split()
     except OSError:
         return False
 
 
-def find_leftovers(name: str, since: int, sessions: dict[int, int]) -> list[Process]:
-    """`since` is the supervisor's start time; `sessions` maps a rank's pid to its start time."""
-    table = [process for process in all_processes() if process.started >= since]
-    reused = {p.pid for p in table if sessions.get(p.pid, p.started) != p.started}
+def find_leftovers(traces: Traces) -> list[Process]:
+    table = [process for process in all_processes() if process.started >= traces.since]
+    started = {process.pid: process.started for process in table}
+    sessions = {pid for pid, when in traces.sessions if started.get(pid, when) == when}
     marked = [
-        process
-        for process in table
-        if process.pid != os.getpid()
-        and ((process.session in sessions and process.session not in reused) or _is_marked(process.pid, name))
+        one
+        for one in table
+        if one.pid != os.getpid()
+        and (
+            one.session in sessions
+            or (one.pid, one.started) in traces.processes
+            or _is_marked(one.pid, traces.name)
+        )
     ]
     return list({*marked, *descendants((process.pid for process in marked), table)})
 
 
-def sweep(name: str, since: int, sessions: dict[int, int], patience: float = KILL_PATIENCE) -> list[Message]:
+def sweep(traces: Traces, patience: float = KILL_PATIENCE) -> list[Message]:
     """Kill what is left, and describe what would not die."""
     deadline = time.monotonic() + patience
-    while left := find_leftovers(name, since, sessions):
+    while left := find_leftovers(traces):
         if time.monotonic() > deadline:
             break
         for process in left:
@@ -73,6 +92,7 @@ def sweep(name: str, since: int, sessions: dict[int, int], patience: float = KIL
 
 def describe_survivors(processes: list[Process]) -> list[Message]:
     described = [
-        {"pid": one.pid, "name": one.name, "is_doomed": is_doomed(one.pid)} for one in sorted(processes)
+        {"pid": one.pid, "started": one.started, "name": one.name, "is_doomed": is_doomed(one.pid)}
+        for one in sorted(processes)
     ]
     return sorted(described, key=lambda one: bool(one["is_doomed"]))[:50]

@@ -93,7 +93,7 @@ class Supervisor:
         self._flush()
         survivors = leftovers.describe_survivors(self._tree())
         if not is_subreaper:
-            survivors = leftovers.sweep(self._folder.name, born, {})
+            survivors = leftovers.sweep(leftovers.Traces(self._folder.name, born))
         taken = [p for p in self._order["ports"] if not ports.is_free(p, ignore_closed_connections=True)]
         self._record("finished", survivors=survivors, taken_ports=taken, output_end=self._output.offset)
 

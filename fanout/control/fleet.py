@@ -38,6 +38,7 @@ class Fleet:
         self._pythons = pythons
         self._ping_seconds = ping_seconds
         self._links: dict[str, Link] = {}
+        self._adopting = threading.Lock()
         self._closing = threading.Event()
         self._connector: Connector | None = None
         bootstrap.agent_payload()
@@ -61,7 +62,12 @@ class Fleet:
                 return
             pythons = [python for python in (host.python, *self._pythons) if python]
             start = bootstrap.start_message(pythons, is_local=self._connector is None)
-            link = self._links[host.label] = Link(host.label, result, start)
+            with self._adopting:
+                # Two tries at one host may overlap. The first to succeed serves both.
+                if link := self.link(host.label):
+                    result.close()
+                else:
+                    link = self._links[host.label] = Link(host.label, result, start)
             if self._closing.is_set():
                 link.close()
             on_result(index, link)

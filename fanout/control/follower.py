@@ -23,6 +23,8 @@ _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 10.0
 # Failed logins in a row get a head banned, so these wait for a viewer, who may bring an agent.
 _LOGIN_RETRY_SECONDS = 600.0
+# TCP asks ever more rarely, so a try that has waited this long may miss a node that is back.
+_STALE_TRY_SECONDS = 2.0
 
 
 class Owner(Protocol):
@@ -51,6 +53,7 @@ class Follower:
         """How far the node's output went when we last attached to it."""
         self._owner = owner
         self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._tried_at = 0.0
         self._last_contact = attempt.time
 
     def commit(self, link: Link, order: Message, shared: bytes) -> None:
@@ -62,9 +65,14 @@ class Follower:
 
     def connect(self) -> None:
         self.retry_at = None
+        began = self._tried_at = time.monotonic()
+
+        def settle(result: Link | ConnectError) -> None:
+            if self.link is None and (isinstance(result, Link) or began == self._tried_at):
+                self._connected(result)
 
         def report(_: int, result: Link | ConnectError) -> None:
-            self._owner.post(partial(self._connected, result))
+            self._owner.post(partial(settle, result))
 
         threading.Thread(
             target=self._owner.fleet.connect, args=([self.node.host], report), daemon=True
@@ -73,7 +81,8 @@ class Follower:
     def try_now(self) -> None:
         if self.link is None:
             self.has_caught_up = False
-            if self.retry_at is not None:
+            is_stale = self.node.unreachable and time.monotonic() - self._tried_at > _STALE_TRY_SECONDS
+            if self.retry_at is not None or (is_stale and not self.node.needs_login):
                 self.connect()
 
     def send_intents(self) -> None:
@@ -103,7 +112,7 @@ class Follower:
         self._owner.record({"kind": kind, "attempt": self.attempt.number, "node": self.node.index, **fields})
 
     def _take_over(self, link: Link) -> None:
-        is_new, self.link = link is not self.link, link
+        is_new, self.link, self.retry_at = link is not self.link, link, None
         link.listeners[self.attempt.number] = self._hear
         if is_new:
             link.closed.add_done_callback(

@@ -17,7 +17,7 @@ RESTART_STATUS = 102
 _MOST_PORT_RELAUNCHES = 3
 # Frameworks bind their ports as they start. A later clash is about some other port.
 _START_UP_SECONDS = 600.0
-_PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE|fail(ed)? to (listen|bind)", re.IGNORECASE)
+PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE|fail(ed)? to (listen|bind)", re.IGNORECASE)
 
 # An attempt that ran this long was making progress, so the next one need not wait.
 _HEALTHY_SECONDS = 120.0
@@ -114,7 +114,7 @@ def _lost_port(state: JobState, verdict: Verdict) -> str | None:
         node, exit = attempt.nodes[rank.node], rank.exit
         if exit is None or exit.time - attempt.time > _START_UP_SECONDS:
             continue
-        complaints = "\n".join(filter(_PORT_IN_USE.search, f"{exit.stderr}\n{exit.stdout}".splitlines()))
+        complaints = "\n".join(filter(PORT_IN_USE.search, f"{exit.stderr}\n{exit.stdout}".splitlines()))
         for port in node.picked_ports:
             is_taken = port in node.taken_ports and (complaints or rank.role == "server")
             if is_taken or re.search(rf"\b{port}\b", complaints):

@@ -96,7 +96,7 @@ def test_kill_names_a_process_that_it_may_not_end(head, make_cluster):
     cluster = make_cluster(1)
     node = cluster.nodes[0]
     node.run(
-        "cp $(readlink -f /usr/bin/python3) /usr/local/bin/as-root && chmod u+s /usr/local/bin/as-root",
+        "cp $(readlink -f /usr/bin/python3) /usr/bin/as-root && chmod u+s /usr/bin/as-root",
         "root",
     )
     stay = "import os, time; os.setuid(0); print('ready'); time.sleep(9999)"

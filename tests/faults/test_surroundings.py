@@ -10,7 +10,12 @@ from tests.harness.jobs import act, detach, kill_controller, lines_by_rank, repo
 from tests.harness.waiting import wait_until
 from tests.programs import flood
 
-LATE_FLOOD = "import os, runpy, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nrunpy.run_path('flood.py', run_name='__main__')"
+LATE_FLOOD = """
+import os, runpy, time
+while not os.path.exists("go"):
+    time.sleep(0.02)
+runpy.run_path("flood.py", run_name="__main__")
+"""
 
 
 def flood_on_cue(head, count):

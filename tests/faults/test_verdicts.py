@@ -123,7 +123,10 @@ def test_a_wrong_clock_misleads_neither_verdict_nor_log(head, cluster):
         "import time; real = time.time; time.time = lambda: real() - 3600; exec(__import__('sys').argv[1])"
     )
     # Only the agent is started with -I, and its program is the sixth argument.
-    wrapper = f'#!/bin/sh\n[ "$1" = -I ] && exec /usr/bin/python3 -I -S -c "{slow_clock}" "$6" fanout-agent\nexec /usr/bin/python3 "$@"\n'
+    wrapper = f"""#!/bin/sh
+[ "$1" = -I ] && exec /usr/bin/python3 -I -S -c "{slow_clock}" "$6" fanout-agent
+exec /usr/bin/python3 "$@"
+"""
     cluster.nodes[1].install("python3", wrapper)
     steps = act(
         head, "0:until=deaf,say=first,leave=5", "1:ignore_term,touch=deaf,until=go,say=second,leave=6"

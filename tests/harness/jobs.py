@@ -79,8 +79,8 @@ def commands_on(node):
 
 
 def job_processes(node):
-    """Ranks and their children, without the agent."""
-    return [line for line in commands_on(node) if "fanout-agent" not in line and "fanout-relay" not in line]
+    """Ranks and their children: not the agent, nor a process in its exit, which `ps` puts in brackets."""
+    return [line for line in commands_on(node) if not re.search(r"fanout-agent|fanout-relay|^\[.*\]$", line)]
 
 
 def kill_supervisor(node, name="KILL"):

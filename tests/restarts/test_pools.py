@@ -90,7 +90,7 @@ def test_a_spare_replaces_a_lost_node(head, cluster):
 
 
 def test_a_spare_replaces_a_repeated_culprit(head, cluster):
-    first, second, spare = cluster.nodes
+    first, _, spare = cluster.nodes
     options = ["-H", cluster.hostfile("", "env.BAD=1", ""), "--nnodes", "2", "--max-restarts", "5"]
     head.run("run", *options, "--no-python", "sh", "-c", 'exit "${BAD:-0}"')
     assert (hosts_of(head), status(head)["restarts"]) == ([first.label, spare.label], 2)
