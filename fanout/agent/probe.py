@@ -17,6 +17,9 @@ from functools import partial
 from fanout.agent.frames import Message
 from fanout.agent.loop import Loop
 
+# struct tcp_info, as far as tcpi_rtt.
+_ROUND_TRIP = struct.Struct("=68xI")
+
 
 def _reset(connection: socket.socket) -> None:
     # An orderly close would leave the port in TIME_WAIT, and a rank's plain bind would fail.
@@ -62,6 +65,7 @@ class Call:
 
     def __init__(self, loop: Loop, target: Message) -> None:
         self.failure: str | None = None
+        self.round_trip = 0.0
         self._loop = loop
         self._token = target["token"].encode()
         try:
@@ -90,6 +94,9 @@ class Call:
             self.settle(os.strerror(code) if code else "")
             return
         try:
+            # The kernel's timing of the handshake, which does not count how busy either program is.
+            known = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size)
+            self.round_trip = _ROUND_TRIP.unpack(known.ljust(_ROUND_TRIP.size, b"\0"))[0] / 1e6
             self.settle("" if self._socket.recv(64) == self._token else "another machine or program answered")
         except OSError as error:
             self.settle(str(error.strerror))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fanout.agent.channel import HeadGone
 
-_KEPT_BYTES = 4 << 20
+KEPT_BYTES = 4 << 20
 
 
 class Outcome(NamedTuple):
@@ -54,7 +54,7 @@ def run_program(
                 if descriptor == head:
                     raise HeadGone
                 data = os.read(descriptor, 65536)
-                output[descriptor] = (output[descriptor] + data)[-_KEPT_BYTES:]
+                output[descriptor] = (output[descriptor] + data)[-KEPT_BYTES:]
                 if not data:
                     poll.unregister(descriptor)
                     open_pipes -= 1

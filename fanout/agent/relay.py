@@ -103,7 +103,8 @@ class Relay:
         for request_id, calls in list(self._probes.items()):
             if all(call.failure is not None for call in calls):
                 del self._probes[request_id]
-                self._channel.send({"reply": request_id, "failures": [call.failure for call in calls]})
+                failures, round_trips = [call.failure for call in calls], [call.round_trip for call in calls]
+                self._channel.send({"reply": request_id, "failures": failures, "round_trips": round_trips})
 
     def _on_close_beacon(self, request: Message, _: bytes) -> Message:
         if self._beacon:
@@ -133,9 +134,22 @@ class Relay:
             os.close(self._code_lock.pop())
 
     def _on_call(self, request: Message, blob: bytes) -> Message:
-        """A request that needs none of the relay's state. Its module is compiled only if it is used."""
+        """A request that changes none of the relay's state. Its module may come with it, as `source`."""
         module, _, function = request["function"].partition(".")
-        answer: Message = getattr(importlib.import_module(f"fanout.agent.{module}"), function)(request, blob)
+        try:
+            if "source" in request:
+                names: Message = {"__name__": __name__}
+                exec(compile(request["source"], module, "exec"), names)
+            else:
+                names = vars(importlib.import_module(f"fanout.agent.{module}"))
+        except ImportError as error:
+            raise Refusal("the job was started by a fanout that cannot do that", str(error)) from None
+        surroundings = {
+            "head": self._channel.incoming,
+            "environment": self._environment,
+            "show_life": lambda: self._channel.send({"reply": None}),
+        }
+        answer: Message = names[function]({**request, **surroundings}, blob)
         return answer
 
     def _on_commit(self, request: Message, shared: bytes) -> Message:

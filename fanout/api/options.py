@@ -75,9 +75,9 @@ RUN_MODES = ("collective", "ps", "ps-heter")
 @dataclass(frozen=True)
 class Options:
     hosts: str | None = _value(COMMON, "HOSTS", values.joined,
-        "A hostfile, a list (a:4,b:4), -, slurm or pbs. Default: this machine.", "-H", "--hostfile")
+        "A hostfile, a:4,b:4, slurm or pbs. Default: here.", "-H", "--hostfile")
     gpus: str | None = _value(COMMON, "IDS", values.devices,
-        "0-7, UUIDs, all, none or free:N. One process each.", "--devices", "--selected-gpus")
+        "0-7, UUIDs, all, none or free:N; a process each.", "--devices", "--selected-gpus")
     nproc_per_node: int | Literal["gpu", "cpu", "auto"] | None = _value(COMMON, "N",
         values.word_or(("gpu", "cpu", "auto"), values.whole(1, 4096)),
         "Processes per node, or gpu, cpu, auto.")

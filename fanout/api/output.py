@@ -71,12 +71,15 @@ def log_source(client: Client, attempt: AttemptState, node: int) -> Source:
     return Source(attempt.number, node, folder, attempt.nodes[node].clock_offset)
 
 
-def _is_shutdown_noise(attempt: AttemptState, rank: RankState, stream: int, time: float) -> bool:
+def _is_shutdown_noise(attempt: AttemptState, rank: RankState, chunk: Chunk | Text) -> bool:
     """Paddle's servers answer the SIGTERM that ends a good job with a "FatalError" trace."""
-    if stream != STDERR or rank.role == "trainer":
+    if chunk.stream != STDERR or rank.role == "trainer":
         return False
+    # Output can arrive before the news of the stop.
+    if b"FatalError: `Termination signal`" in chunk.data and (rank.exit is None or rank.exit.signalled):
+        return True
     stopping = attempt.nodes[rank.node].stopping
-    return bool(attempt.stop and attempt.stop.reason == "done" and stopping and time >= stopping[1])
+    return bool(attempt.stop and attempt.stop.reason == "done" and stopping and chunk.time >= stopping[1])
 
 
 class RawOutput:
@@ -167,8 +170,9 @@ class RawOutput:
                 time = line.time
                 if time < (excerpt.since or 0):
                     return
-                is_noise = _is_shutdown_noise(attempt, attempt.ranks[line.rank], line.stream, time)
-                if is_noise or not excerpt.matches(line.data):
+                if _is_shutdown_noise(attempt, attempt.ranks[line.rank], line) or not excerpt.matches(
+                    line.data
+                ):
                     continue
             yield source.attempt, time, source.node, source, line
 
@@ -212,7 +216,7 @@ class LineOutput:
         for item in self._raw.read():
             if isinstance(item, Text):
                 attempt = self._client.state.attempts[item.attempt]
-                if not _is_shutdown_noise(attempt, item.rank, item.stream, item.time):
+                if not _is_shutdown_noise(attempt, item.rank, item):
                     yield from self._wanted(item, self._assemble(item))
                 continue
             # A line must not be joined across a gap, or across attempts.

@@ -60,7 +60,7 @@ def build_request(words: Sequence[str], options: Options, environ: Mapping[str, 
         network=_network(options, environ),
         limits=Limits(**{name: value for name in limits if (value := getattr(options, name)) is not None}),
         python=options.python,
-        head_python=_active_python(environ),
+        head_python=active_python(environ),
         setup=options.setup,
         workdir=options.workdir,
         sync=options.sync or "auto",
@@ -86,7 +86,7 @@ def build_request(words: Sequence[str], options: Options, environ: Mapping[str, 
     return JobRequest(spec, ssh, recovery_for(options, spec, pool))
 
 
-def _active_python(environ: Mapping[str, str]) -> str | None:
+def active_python(environ: Mapping[str, str]) -> str | None:
     found = (shutil.which(name, path=environ.get("PATH")) for name in ("python", "python3"))
     return next((os.path.abspath(path) for path in found if path), None)
 

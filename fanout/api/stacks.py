@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fanout.control.client import Client
-from fanout.control.stacks import TAKE_STACKS, StackGroup, group_stacks
+from fanout.control.stacks import STACKS_FIELDS, TAKE_STACKS, StackGroup, group_stacks
 from fanout.errors import FanoutError, UsageError
 
 # Enough for the controller to give up on a node that has just gone silent.
@@ -13,7 +13,7 @@ _PATIENCE = 90.0
 def job_stacks(client: Client) -> list[StackGroup]:
     reply = None
     if client.state.ended_at is None:
-        reply = client.ask("call", timeout=_PATIENCE, function=TAKE_STACKS, fields={})
+        reply = client.ask("call", timeout=_PATIENCE, function=TAKE_STACKS, fields=STACKS_FIELDS)
     job, attempt = client.folder.id, client.state.attempt
     if client.state.ended_at is not None:
         raise UsageError(f"job {job} has ended, so it has no stacks", f"see `fanout status {job}`")

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fanout.api.jobs import verdict_of
 from fanout.control.client import Client
 from fanout.control.last_words import signal_name
 from fanout.control.state import AttemptState, NodeState, RankState
 from fanout.control.verdict import Verdict
+
+Oddity = Literal["suspended", "silent", "idle_gpu"]
+
+
+@dataclass(frozen=True)
+class GpuStatus:
+    """Of the whole GPU, whoever uses it. Sizes are in bytes."""
+
+    device: str
+    percent: int | None
+    memory_used: int | None
+    memory_total: int | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,15 @@ class RankStatus:
     state: str
     code: int | None
     signal: str | None
+    # Only a Monitor fills these in.
+    cpu_percent: float | None = None
+    memory: int | None = None
+    gpus: tuple[GpuStatus, ...] = ()
+    is_suspended: bool = False
+    last_line: str | None = None
+    last_line_at: float | None = None
+    silent_seconds: float | None = None
+    odd: tuple[Oddity, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from fanout.api import jobs
-from fanout.cli.job_view import progress_text
 from fanout.cli.problems import show_notes
+from fanout.cli.progress_line import ProgressLine
 from fanout.cli.prompts import prompter
-from fanout.cli.screen import live_area, show, show_json
+from fanout.cli.screen import show, show_json
 from fanout.cli.tables import show_table
 from fanout.control.fleet import raise_descriptor_limit
 from fanout.control.prepare import spec_secrets
@@ -21,9 +21,8 @@ from fanout.plan.secrets import mask_text, mask_variables
 
 def show_preview(request: JobRequest, *, as_json: bool) -> None:
     raise_descriptor_limit()
-    plan = jobs.preview(
-        request, prompter(), lambda step: live_area.draw([progress_text(step, with_bar=True)])
-    )
+    with ProgressLine() as progress:
+        plan = jobs.preview(request, prompter(), progress.report)
     show_notes(plan.notes)
     secrets = spec_secrets(request.spec)
     if as_json:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fanout.control.verdict import Verdict
 
+CHECK_FAILED = 1
 WRONG_CALL = 2
 TIME_LIMIT = 124
 NODE_TROUBLE = 125

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ HOST_OPTIONS = (
     *(n for n, one in OPTIONS.items() if one.group == SSH),
 )
 
+_IN_FULL = "fanout.help_in_full"
 _ONE_COMMAND = "one command starts all nodes: name them with -H"
 _RENDEZVOUS = f"fanout needs no rendezvous; {_ONE_COMMAND}"
 # Options of torchrun, Paddle, DeepSpeed and mpirun that mean nothing here.
@@ -115,11 +117,62 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, [*ours, *rest])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records: dict[str, list[tuple[str, str]]] = {group: [] for group in GROUPS}
+        for group, options in self.grouped_options(ctx).items():
+            _write_group(ctx, formatter, group, options)
+
+    def grouped_options(self, ctx: click.Context) -> dict[str, list[click.Parameter]]:
+        groups: dict[str, list[click.Parameter]] = {group: [] for group in GROUPS}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                records[getattr(parameter, "group", COMMON)].append(record)
-        for group, rows in records.items():
-            if rows:
-                with formatter.section(group):
-                    formatter.write_dl(rows, col_max=28)
+            if isinstance(parameter, click.Option):
+                groups[getattr(parameter, "group", COMMON)].append(parameter)
+        return {group: options for group, options in groups.items() if options}
+
+
+def _write_group(
+    ctx: click.Context, formatter: click.HelpFormatter, group: str, options: Iterable[click.Parameter]
+) -> None:
+    with formatter.section(group):
+        formatter.write_dl(list(filter(None, (one.get_help_record(ctx) for one in options))), col_max=28)
+
+
+class RunCommand(JobCommand):
+    """Its --help fits one screen, and --help-all has the rest."""
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if ctx.meta.get(_IN_FULL):
+            super().format_help(ctx, formatter)
+            return
+        self.format_usage(ctx, formatter)
+        formatter.write_text((self.help or "").partition("\n")[0])
+        groups = self.grouped_options(ctx)
+        everyday = (one for one in groups.pop(COMMON) if one.expose_value and one.name != "as_json")
+        _write_group(ctx, formatter, COMMON, everyday)
+        room = formatter.width - max(map(len, groups)) - 4
+        rows = [
+            (
+                group,
+                textwrap.shorten(
+                    " ".join(one.opts[0] for one in options), room, placeholder=" ...", break_on_hyphens=False
+                ),
+            )
+            for group, options in groups.items()
+        ]
+        with formatter.section("More, which --help-all explains"):
+            formatter.write_dl(rows)
+
+
+def _show_all_help(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        context.meta[_IN_FULL] = True
+        click.echo(context.get_help())
+        context.exit()
+
+
+help_all_option = click.option(
+    "--help-all",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_all_help,
+    help="Explain every option.",
+)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
@@ -10,17 +9,14 @@ from typing import Protocol
 from fanout.api.jobs import verdict_of
 from fanout.cli import exit_status, wording
 from fanout.cli.problems import show_lines, show_notes
-from fanout.cli.screen import live_area, paint, plain, say
+from fanout.cli.progress_line import SlowSteps, progress_text
+from fanout.cli.screen import live_area, paint, say
 from fanout.cli.verdicts import failure_line, verdict_lines
 from fanout.control.client import Client
 from fanout.control.progress import Progress
 from fanout.control.state import AttemptState
 from fanout.control.verdict import describe_failure
 from fanout.hosts.ranges import fold_hosts
-
-_BAR_WIDTH = 20
-# Off a terminal, a step is mentioned only when it has taken this long, and then this often.
-_SLOW_STEP_SECONDS = 10.0
 
 
 class OutputView(Protocol):
@@ -29,14 +25,6 @@ class OutputView(Protocol):
     def live_lines(self) -> list[str]: ...
 
     def finish(self) -> None: ...
-
-
-def progress_text(progress: Progress, *, with_bar: bool) -> str:
-    spell: Callable[[int], str] = wording.size if progress.counts_bytes else str
-    filled = _BAR_WIDTH * progress.done // max(progress.total, 1)
-    bar = f" {'━' * filled}{'╌' * (_BAR_WIDTH - filled)}" if with_bar else ""
-    waiting = f", waiting for {fold_hosts(progress.waiting_for)}" if progress.waiting_for else ""
-    return plain(f"fanout: {progress.step}{bar} {spell(progress.done)}/{spell(progress.total)}{waiting}")
 
 
 class JobView:
@@ -48,7 +36,7 @@ class JobView:
         self._attempts_told = 0 if from_start else len(client.state.attempts)
         self._failure_told = -1
         self._unreachable: dict[str, bool] = {}
-        self._step: tuple[str, float] = ("", 0.0)
+        self._slow_steps = SlowSteps()
 
     def follow(self, until: Callable[[], bool] = lambda: False) -> None:
         while True:
@@ -85,12 +73,7 @@ class JobView:
             )
             waiting = tuple(dict.fromkeys(late)) if attempt.is_released else ()
             progress = Progress(step, attempt.started, len(attempt.ranks), waiting)
-        if progress and not live_area.is_available:
-            if progress.step != self._step[0]:
-                self._step = (progress.step, time.monotonic())
-            elif time.monotonic() - self._step[1] > _SLOW_STEP_SECONDS:
-                self._step = (progress.step, time.monotonic())
-                say(progress_text(progress, with_bar=False))
+        self._slow_steps.mention(progress)
         return progress
 
     def _tell_of_launch(self) -> None:

@@ -22,7 +22,6 @@ _LABEL_COLOURS = ("36", "32", "35", "34", "33", "96", "92", "95", "94", "93")
 # How often a progress bar leaves a line, where it cannot be drawn in place.
 _BAR_SECONDS = 10.0
 _LOOK_AGAIN_SECONDS = 0.25
-_RESET = b"\x1b[0m"
 
 
 def _timestamp(moment: float) -> str:
@@ -197,7 +196,7 @@ class LabelledView(_LineView):
             )
         data = screen.harmless(text.data, keep_colour=self._has_colour[text.stream])
         # One rank's colour must not run on into another's line.
-        end = _RESET + b"\n" if self._has_colour[text.stream] and b"\x1b" in data else b"\n"
+        end = screen.RESET + b"\n" if self._has_colour[text.stream] and b"\x1b" in data else b"\n"
         return label + data[:-1].replace(b"\n", end + label) + end
 
     def _shared_label(self, alike: list[Text]) -> bytes:

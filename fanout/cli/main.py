@@ -6,25 +6,32 @@ import contextlib
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from fanout.cli import exit_status
 from fanout.errors import FanoutError, NodeError, UsageError
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 _COMMANDS = {
     "run": "Start a job and show its output.",
     "logs": "Show a job's output.",
     "kill": "Stop a job on all its nodes.",
     "ps": "List jobs.",
-    "status": "Show a job's ranks, and how it ended.",
+    "status": "Show what each rank uses and last said, and the odd one.",
     "stacks": "Show where each rank is in its code: why a job hangs.",
+    "doctor": "Check that hosts are fit for a job.",
+    "exec": "Run a command once on each host, and fold equal output.",
     "wait": "Wait for a job, and exit with its status.",
     "restart": "Stop a job's ranks and start them again.",
     "scale": "Set the number of nodes of an elastic job.",
     "join": "Offer a machine to an elastic job, through etcd.",
     "pull": "Fetch files that a job wrote.",
     "clean": "Remove the state of ended jobs.",
+    "completion": "Print the script that makes a shell complete commands and jobs.",
 }
 
 
@@ -39,6 +46,13 @@ class _Commands(click.Group):
         if not any(parameter.name == "debug" for parameter in command.params):
             _debug_option(command)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click's own would import every command, for its help."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(n, help=text) for n, text in _COMMANDS.items() if n.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -16,13 +16,12 @@ from fanout.cli.job_options import HOST_OPTIONS, JobCommand
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say, show_json
 from fanout.cli.surveys import asks_the_nodes, survey
-from fanout.cli.tables import Cell, show_table
+from fanout.cli.tables import STATE_STYLES, Cell, show_table
 from fanout.control.summary import Summary
 from fanout.errors import NodeError
 from fanout.hosts.ranges import fold_hosts
 from fanout.store.home import all_jobs
 
-STATE_STYLES = {"running": "green", "failed": "red", "lost": "red", "timed_out": "red", "not_started": "red"}
 _HEADINGS = ("JOB", "NAME", "STATE", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
 _ENDED_SHOWN = 10
 _WIDEST_HOSTS = 30

@@ -14,7 +14,7 @@ from fanout.api.options import OPTIONS
 from fanout.api.requests import build_request
 from fanout.cli import exit_status
 from fanout.cli.arguments import json_option
-from fanout.cli.job_options import JobCommand
+from fanout.cli.job_options import RunCommand, help_all_option
 from fanout.cli.job_view import JobView
 from fanout.cli.log_options import choice_options, fold_option, timestamps_option
 from fanout.cli.log_view import LabelledView
@@ -107,10 +107,11 @@ def _run(request: JobRequest, choice: RankChoice, *, detach: bool, fold: bool, t
         return 128 + signal.SIGPIPE if isinstance(ending, BrokenPipeError) else exit_status.OWN_FAULT
 
 
-@click.command("run", cls=JobCommand)
-@click.option("-d", "--detach", is_flag=True, help="Return once all ranks run, printing the job's id.")
+@click.command("run", cls=RunCommand)
+@click.option("-d", "--detach", is_flag=True, help="Return once all ranks run; print the job's id.")
 @click.option("--dry-run", is_flag=True, help="Check the nodes and print the plan; start nothing.")
 @json_option
+@help_all_option
 @choice_options("show-")
 @fold_option
 @timestamps_option

@@ -10,6 +10,7 @@ import select
 from collections.abc import Sequence
 
 STDOUT, STDERR = 1, 2
+RESET = b"\x1b[0m"
 
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33"}
 _COLOUR = r"\x1b\[[0-9;:]{0,60}m"

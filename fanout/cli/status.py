@@ -2,71 +2,125 @@
 
 from __future__ import annotations
 
+import json
+import shutil
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import click
 
-from fanout.api import jobs
-from fanout.api.status import JobStatus, RankStatus, job_status
-from fanout.cli import wording
+from fanout.api.choice import RankChoice
+from fanout.api.monitor import Monitor
+from fanout.api.status import JobStatus
+from fanout.cli import screen, wording
 from fanout.cli.arguments import job_argument, json_option
-from fanout.cli.problems import problem_lines
+from fanout.cli.log_options import choice_options
+from fanout.cli.problems import Line, problem_lines
+from fanout.cli.progress_line import progress_text
 from fanout.cli.prompts import prompter
-from fanout.cli.ps import STATE_STYLES
-from fanout.cli.screen import show, show_json
-from fanout.cli.tables import Cell, show_table
+from fanout.cli.rank_table import fold_ranks, oddity_lines, rank_lines
 from fanout.cli.verdicts import verdict_json, verdict_lines
 from fanout.control.client import Client
 from fanout.errors import Problem
 from fanout.store.home import find_job
 
-
-def _row(rank: RankStatus) -> list[Cell]:
-    ending = rank.signal or ("" if rank.code in (None, 0) else f"code {rank.code}")
-    state = f"{rank.state} ({ending})" if ending and rank.state == "failed" else rank.state
-    return [
-        str(rank.rank),
-        rank.host,
-        f"{rank.role} {rank.role_rank}",
-        ",".join(rank.devices),
-        str(rank.pid or ""),
-        (state, STATE_STYLES.get(rank.state, "")),
-    ]
+_WATCH_SECONDS = 2.0
+_ROWS_OFF_A_TERMINAL = 64
+_FEWEST_ROWS = 6
+_LONG_SILENCE_SECONDS = 300.0
 
 
-def _show(status: JobStatus) -> None:
-    took = (status.ended or time.time()) - status.created
+def _heading(status: JobStatus, took: float) -> Line:
     name = f" ({status.name})" if status.name else ""
     attempt = f", attempt {status.attempt}" if status.attempt else ""
-    show(
-        f"job {status.id}{name}: {status.state.replace('_', ' ')}, {wording.duration(took)}{attempt}", "bold"
+    size = f", {wording.counted(len(status.ranks), 'rank')}" if len(status.ranks) > _FEWEST_ROWS else ""
+    return (
+        f"job {status.id}{name}: {status.state.replace('_', ' ')}, {wording.duration(took)}{attempt}{size}",
+        "bold",
     )
-    if status.ranks:
-        show_table(["RANK", "HOST", "ROLE", "DEVICES", "PID", "STATE"], map(_row, status.ranks))
+
+
+def _remarks(status: JobStatus, took: float) -> list[Line]:
     if status.verdict:
-        lines = (
-            verdict_lines(status.id, status.verdict, took)
-            if status.state != "succeeded" or status.verdict.leftovers
-            else ()
-        )
-    else:
-        lines = problem_lines(
-            Problem(n.host, f"{n.state.replace('_', ' ')}: {n.problem}") for n in status.nodes if n.problem
-        )
-    for text, style in lines:
-        show(text, style)
+        has_news = status.state != "succeeded" or status.verdict.leftovers
+        return list(verdict_lines(status.id, status.verdict, took)) if has_news else []
+    troubled = (node for node in status.nodes if node.problem)
+    lines = [
+        *problem_lines(Problem(n.host, f"{n.state.replace('_', ' ')}: {n.problem}") for n in troubled),
+        *oddity_lines(status.ranks),
+    ]
+    silence = min(
+        (rank.silent_seconds for rank in status.ranks if rank.silent_seconds is not None), default=0
+    )
+    if silence > _LONG_SILENCE_SECONDS:
+        lines.append((f"! none of these ranks has printed for {wording.duration(silence)}", "yellow"))
+    if silence > _LONG_SILENCE_SECONDS or any(rank.odd for rank in status.ranks):
+        lines.append((f"  to see where each rank is: fanout stacks {status.id}", "dim"))
+    return lines
+
+
+def status_lines(status: JobStatus, progress: str, *, in_full: bool) -> list[str]:
+    """Ready for the screen."""
+    took = (status.ended or time.time()) - status.created
+    above = [_heading(status, took), *([(progress, "dim")] if progress else [])]
+    below = _remarks(status, took)
+    width, most_rows = None, _ROWS_OFF_A_TERMINAL
+    if screen.is_terminal(screen.STDOUT):
+        width, height = shutil.get_terminal_size()
+        # Less the table's headings, the note on folding, and the shell's prompt before and after.
+        most_rows = max(height - len(above) - len(below) - 4, _FEWEST_ROWS)
+    groups = fold_ranks(status.ranks, len(status.ranks) if in_full else most_rows)
+    if len(groups) < len(status.ranks):
+        below.insert(0, ("A row of several ranks gives means. --all, --host and --rank unfold it.", "dim"))
+
+    def painted(lines: list[Line]) -> list[str]:
+        return [screen.paint(screen.plain(text), style, screen.STDOUT) for text, style in lines]
+
+    return [*painted(above), *(rank_lines(groups, width) if groups else ()), *painted(below)]
+
+
+def _chosen(client: Client, status: JobStatus, choice: RankChoice) -> JobStatus:
+    chosen = choice.check(status.id, client.state.attempts[-1:])
+    return replace(status, ranks=tuple(rank for rank in status.ranks if rank.rank in chosen))
+
+
+def _pause(client: Client) -> None:
+    deadline = time.monotonic() + _WATCH_SECONDS
+    while client.state.ended_at is None and (left := deadline - time.monotonic()) > 0:
+        client.poll(left)
 
 
 @click.command("status")
 @job_argument
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until the job ends.")
+@click.option("-a", "--all", "in_full", is_flag=True, help="A row for every rank, however many there are.")
+@choice_options("")
 @json_option
-def command(job: str | None, as_json: bool) -> None:
-    """Show the ranks of JOB, or of the newest job, and how it ended."""
+def command(job: str | None, watch: bool, in_full: bool, choice: RankChoice, as_json: bool) -> None:
+    """Show what each rank of JOB, or of the newest job, uses and last said, and how the job ended.
+
+    A rank that is silent, or whose GPU is idle, while the others work is marked with "!".
+    """
     with Client(find_job(job), prompter()) as client:
-        jobs.catch_up(client)
-        status = job_status(client)
-    if as_json:
-        show_json({**asdict(status), "verdict": verdict_json(status.verdict) if status.verdict else None})
+        monitor = Monitor(client)
+        while True:
+            status = _chosen(client, monitor.look(), choice)
+            goes_on = watch and status.ended is None
+            if as_json:
+                record = {**asdict(status), "verdict": status.verdict and verdict_json(status.verdict)}
+                text = json.dumps(record, indent=None if watch else 2)
+                screen.write(screen.STDOUT, f"{text}\n".encode())
+            else:
+                progress = progress_text(client.progress, with_bar=False) if client.progress else ""
+                _show(status_lines(status, progress, in_full=in_full), is_passing=goes_on)
+            if not goes_on:
+                return
+            _pause(client)
+
+
+def _show(lines: list[str], *, is_passing: bool) -> None:
+    if is_passing and screen.is_terminal(screen.STDOUT) and screen.live_area.is_available:
+        screen.live_area.draw(lines[: shutil.get_terminal_size().lines - 1])
     else:
-        _show(status)
+        screen.live_area.clear()
+        screen.write(screen.STDOUT, "".join(f"{line}\n" for line in lines + [""] * is_passing).encode())

@@ -12,6 +12,8 @@ from fanout.cli.screen import STDOUT, is_terminal, live_area, paint, plain, writ
 # Text, or text and its style.
 Cell = str | tuple[str, str]
 
+STATE_STYLES = {"running": "green", "failed": "red", "lost": "red", "timed_out": "red", "not_started": "red"}
+
 
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[Cell]], width: int | None) -> list[str]:
     """Columns that are empty throughout are left out. Rows are cut at `width`."""

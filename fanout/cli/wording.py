@@ -34,3 +34,7 @@ def size(count: float) -> str:
             return f"{count:.{int(unit != 'B' and count < 100)}f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def short_size(count: float) -> str:
+    return size(count).replace(" ", "").removesuffix("iB")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from fanout.agent.frames import Message
-from fanout.control.stacks import TAKE_STACKS, group_stacks, stack_lines
+from fanout.control.stacks import STACKS_FIELDS, TAKE_STACKS, group_stacks, stack_lines
 from fanout.control.state import AttemptState
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class HangDetector:
         attempt = self._controller.state.attempt
         if attempt and now - self._heard_at > limit and not self._is_asking:
             self._is_asking = True
-            self._controller.call_nodes(TAKE_STACKS, {}, partial(self._stop, attempt))
+            self._controller.call_nodes(TAKE_STACKS, STACKS_FIELDS, partial(self._stop, attempt))
 
     def _stop(self, attempt: AttemptState, reply: Message) -> None:
         self._is_asking, self._heard_at = False, time.monotonic()

@@ -60,6 +60,16 @@ def prepare(
         raise LaunchError(replace(one, said=mask_text(one.said, secrets)) for one in problems) from None
 
 
+def inspect_nodes(
+    spec: JobSpec, fleet: Fleet, report: Reporter
+) -> tuple[dict[int, Link], dict[int, NodeFacts], list[Problem]]:
+    """A launch's first step alone. Each relay keeps the environment that ranks would start from."""
+    preparation = _Preparation(spec, fleet, report)
+    facts, secrets = preparation._inspect(), spec_secrets(spec)
+    problems = [replace(one, said=mask_text(one.said, secrets)) for one in preparation._problems]
+    return preparation._links, facts, problems
+
+
 class _Preparation:
     def __init__(self, spec: JobSpec, fleet: Fleet, report: Reporter) -> None:
         self._spec = spec

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,13 @@ class Countdown:
         self._total = len(self._waiting)
         self._lock = threading.Lock()
         self.finish("")
+
+    @classmethod
+    def of(cls, report: Reporter, step: str, answers: Mapping[str, Future[Any]]) -> None:
+        """A host has finished when its answer has come."""
+        countdown = cls(report, step, answers)
+        for host, answer in answers.items():
+            answer.add_done_callback(lambda _, host=host: countdown.finish(host))  # type: ignore[misc]
 
     def finish(self, host: str) -> None:
         with self._lock:

@@ -16,8 +16,8 @@ from fanout.plan.model import Endpoint
 from fanout.plan.spec import JobSpec
 
 # Lets the kernel send a lost SYN again twice, after one second and after three.
-_PROBE_SECONDS = 5.0
-_HINT = (
+PROBE_SECONDS = 5.0
+PROBE_HINT = (
     "choose the network with --interface or addr=, or open ports between the nodes and name them "
     "with --port-range"
 )
@@ -66,19 +66,18 @@ def _try(
         for number, candidate in enumerate(candidates):
             calls[node].append((number, peer, Endpoint(candidate[peer].address, reserved[peer]["ports"][0])))
 
-    countdown = Countdown(report, "checking the network", (link.host for link in links.values()))
     asked = {}
     for node, own in calls.items():
         targets = [
             {"address": at.host, "port": at.port, "token": reserved[peer]["token"]} for _, peer, at in own
         ]
-        asked[node] = links[node].request("probe", targets=targets, timeout=_PROBE_SECONDS)
-        asked[node].add_done_callback(lambda _, host=links[node].host: countdown.finish(host))  # type: ignore[misc]
+        asked[node] = links[node].request("probe", targets=targets, timeout=PROBE_SECONDS)
+    Countdown.of(report, "checking the network", {links[node].host: one for node, one in asked.items()})
 
     failed: list[list[Problem]] = [[] for _ in candidates]
     for node, answer in _all_answers(asked).items():
         for (number, peer, endpoint), failure in zip(calls[node], answer["failures"], strict=True):
             if failure:
                 what = f"cannot reach {links[peer].host} at {endpoint}: {failure}"
-                failed[number].append(Problem(links[node].host, what, hint=_HINT, peer=links[peer].host))
+                failed[number].append(Problem(links[node].host, what, hint=PROBE_HINT, peer=links[peer].host))
     return failed

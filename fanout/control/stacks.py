@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import msgspec
 
 from fanout.agent.frames import Message
+from fanout.control.on_demand import source_of
 from fanout.control.state import AttemptState, RankState
 from fanout.hosts.ranges import fold_hosts, fold_numbers
 
 TAKE_STACKS = "stacks.take"
+STACKS_FIELDS = {"source": source_of(TAKE_STACKS)}
 
 _WAITS_FOR_PEERS = re.compile(r"distributed|all_?reduce|all_?gather|barrier|broadcast|backward|recv")
 _SHOWN_FRAMES = 12

@@ -1,0 +1,60 @@
+"""Logging in to hosts as a launch would, with its variables and --setup, but for no job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fanout.api import cluster
+from fanout.api.jobs import Nobody
+from fanout.api.options import Options
+from fanout.api.requests import active_python
+from fanout.api.variables import collect_variables
+from fanout.control.fleet import raise_descriptor_limit
+from fanout.control.link import Link
+from fanout.control.prepare import inspect_nodes
+from fanout.control.progress import Reporter
+from fanout.control.request import JobRequest
+from fanout.errors import Problem
+from fanout.plan.facts import NodeFacts
+from fanout.plan.spec import Command, Devices, JobSpec, Network
+from fanout.transport.base import Prompter
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Keys are places in `spec.hosts`. A host without facts has a problem."""
+
+    spec: JobSpec
+    links: Mapping[int, Link]
+    facts: Mapping[int, NodeFacts]
+    problems: list[Problem]
+    report: Reporter
+
+
+@contextlib.contextmanager
+def visit(
+    options: Options, environ: Mapping[str, str], prompter: Prompter | None, report: Reporter
+) -> Iterator[Visit]:
+    hosts = cluster.listed_hosts(options, environ, None) or [cluster.THIS_MACHINE]
+    is_local = not options.hosts and cluster.is_this_machine(hosts)
+    spec = JobSpec(
+        Command("program", "sh"),
+        tuple(hosts),
+        os.getcwd(),
+        nproc_per_node=options.nproc_per_node,
+        devices=Devices(choice=options.gpus, check=not options.no_device_check),
+        network=Network(options.interface, options.port_range),
+        python=options.python,
+        head_python=active_python(environ),
+        setup=options.setup,
+        env=collect_variables(options, environ, is_remote=not is_local),
+        workdir=options.workdir,
+    )
+    raise_descriptor_limit()
+    request = JobRequest(spec, None if is_local else cluster.ssh_options(options))
+    with request.open_fleet(prompter or Nobody()) as fleet:
+        links, facts, problems = inspect_nodes(spec, fleet, report)
+        yield Visit(spec, {node: links[node] for node in facts}, facts, problems, report)

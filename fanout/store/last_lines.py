@@ -1,0 +1,46 @@
+"""The latest line of each rank of one node. A second look reads only what is new."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fanout.agent.frames import Chunk
+from fanout.store.lines import line_text
+from fanout.store.log_history import NodeHistory, Place
+from fanout.store.log_reader import Source
+
+_KEPT_CHARACTERS = 500
+
+
+class LastLine(NamedTuple):
+    time: float
+    text: str
+
+
+class LastLines:
+    """A progress bar's latest state counts as a line, and a blank line does not."""
+
+    def __init__(self, source: Source, ranks: Collection[int]) -> None:
+        self._source = source
+        self._ranks = ranks
+        self._found: dict[int, LastLine] = {}
+        self._read_up_to = 0
+
+    def look(self) -> dict[int, LastLine]:
+        history, wanted = NodeHistory(self._source), set(self._ranks)
+        for segment in history.segments_after(self._read_up_to):
+            for place, chunk in history.chunks_in(segment, wanted) if wanted else ():
+                if isinstance(chunk, Chunk) and (text := _last_text(history, place, chunk)):
+                    self._found[chunk.rank] = LastLine(chunk.time, text[:_KEPT_CHARACTERS])
+                    wanted.remove(chunk.rank)
+        self._read_up_to = history.end
+        return self._found
+
+
+def _last_text(history: NodeHistory, place: Place, chunk: Chunk) -> str:
+    lines = chunk.data.split(b"\n")
+    for number in reversed(range(len(lines))):
+        if line_text(lines[number]).strip():
+            return line_text((b"" if number else history.line_start(place, chunk)) + lines[number]).strip()
+    return ""
