@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 def _keeps_waiting(follower: Follower, op: str) -> bool:
+    if not follower.has_caught_up:
+        return op not in ("catch_up", "fetch", "call") or follower.is_likely_to_answer
     if follower.link is None or follower.mirror.is_stalled:
         return False
     if follower.node.is_over:
@@ -36,8 +38,6 @@ class Commands:
         followers = (
             [one for one in self._controller.followers if not one.node.is_drained] if self._waiting else []
         )
-        if not all(one.has_caught_up for one in followers):
-            return
         for viewer, command in list(self._waiting):
             if not any(_keeps_waiting(follower, command["op"]) for follower in followers):
                 self._waiting.remove((viewer, command))

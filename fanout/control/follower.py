@@ -53,8 +53,14 @@ class Follower:
         """How far the node's output went when we last attached to it."""
         self._owner = owner
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._tried_at = 0.0
+        self._tried_at = self._asked_at = 0.0
+        self._was_silent = False
         self._last_contact = attempt.time
+
+    @property
+    def is_likely_to_answer(self) -> bool:
+        """A node that was silent before is not worth a whole time-out to someone who only looks."""
+        return not self._was_silent or time.monotonic() - self._asked_at < _STALE_TRY_SECONDS
 
     def commit(self, link: Link, order: Message, shared: bytes) -> None:
         self._take_over(link)
@@ -69,6 +75,9 @@ class Follower:
 
         def settle(result: Link | ConnectError) -> None:
             if self.link is None and (isinstance(result, Link) or began == self._tried_at):
+                self._was_silent = not isinstance(result, Link) and (
+                    time.monotonic() - began > _STALE_TRY_SECONDS
+                )
                 self._connected(result)
 
         def report(_: int, result: Link | ConnectError) -> None:
@@ -80,7 +89,7 @@ class Follower:
 
     def try_now(self) -> None:
         if self.link is None:
-            self.has_caught_up = False
+            self.has_caught_up, self._asked_at = False, time.monotonic()
             is_stale = self.node.unreachable and time.monotonic() - self._tried_at > _STALE_TRY_SECONDS
             if self.retry_at is not None or (is_stale and not self.node.needs_login):
                 self.connect()
@@ -151,7 +160,7 @@ class Follower:
     def _lost_link(self, link: Link, closed: Future[Problem]) -> None:
         if link is not self.link or self.node.is_drained:
             return
-        self.link = None
+        self.link, self._was_silent = None, link.fell_silent
         was_working = self.node.unreachable is None and self.has_caught_up
         if was_working:
             self._last_contact = time.time() - (time.monotonic() - link.last_heard)

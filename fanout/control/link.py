@@ -45,6 +45,7 @@ class Link:
         """Who hears of each attempt's journal. They are called on the link's own thread."""
         self.closed: Future[Problem] = Future()
         self.last_heard = time.monotonic()
+        self.fell_silent = False
         self._pipe = pipe
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
@@ -93,6 +94,7 @@ class Link:
         if time.monotonic() - self.last_heard < limit:
             self.request("ping", patience=0 if self._is_running else USUAL_PATIENCE)
         elif self._is_running:
+            self.fell_silent = True
             self.close(Problem(self.host, f"no answer for {limit:.0f} s"))
         else:
             hint = "a shell start-up file there may be waiting for input"

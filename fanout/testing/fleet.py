@@ -88,7 +88,10 @@ class Fleet:
 
 def _request(script: Word, args: Iterable[Word], options: Mapping[str, object]) -> JobRequest:
     if not _says_where(options):
-        options = {**options, **({"hosts": suite.current.hosts} if suite.current.hosts else {"standalone": True})}
+        options = {
+            **options,
+            **({"hosts": suite.current.hosts} if suite.current.hosts else {"standalone": True}),
+        }
     request = owned_request(script, args, options, () if options.get("standalone") else HOW_TO_ENTER_NODES)
     coverage = coverage_settings()
     if coverage is None or request.spec.command.kind == "program":

@@ -30,7 +30,9 @@ def call(function: Callable[..., Result], /, *args: object, **options: object) -
     return results_of(run_owned(with_work(request, partial(function, *args))))
 
 
-def request_for_function(function: object, options: Mapping[str, object], defaults: Collection[str]) -> JobRequest:
+def request_for_function(
+    function: object, options: Mapping[str, object], defaults: Collection[str]
+) -> JobRequest:
     """The function's name is there for `fanout ps`."""
     name = getattr(function, "__qualname__", type(function).__qualname__)
     request = owned_request(SCRIPT, [name], options, defaults)
