@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from fanout.agent.frames import Message
-from fanout.control import roster
+from fanout.api.listing import CATCH_UP_SECONDS, summaries
 from fanout.control.client import Client
-from fanout.control.prepare import prepare
 from fanout.control.progress import Reporter
-from fanout.control.request import JobRequest, create_job, load_request
+from fanout.control.request import JobRequest, create_job
 from fanout.control.state import JobState
-from fanout.control.summary import Summary, saved_summary, summarise
 from fanout.control.verdict import Verdict, find_leftovers
-from fanout.errors import FanoutError, LaunchError, Problem, UsageError
+from fanout.errors import LaunchError, Problem, UsageError
 from fanout.plan.model import Attempt, Note, Plan
 from fanout.store.home import all_jobs
-from fanout.store.job_folder import JobFolder
 from fanout.transport.base import Prompter
-
-# A listing must not hang on a node that does not answer. The state then says what is known so far.
-CATCH_UP_SECONDS = 10.0
 
 
 class Nobody:
@@ -50,6 +41,9 @@ def start(request: JobRequest, prompter: Prompter | None, *, owned: bool = False
 
 def preview(request: JobRequest, prompter: Prompter | None, report: Reporter) -> Plan:
     """Prepares a launch on the real nodes, and then lets go of everything."""
+    from fanout.control import roster
+    from fanout.control.prepare import prepare
+
     with request.open_fleet(prompter or Nobody()) as fleet:
         pool, attempt = request.recovery.pool, Attempt("dry-run", max_restarts=request.recovery.max_restarts)
         if pool is None:
@@ -79,29 +73,6 @@ def verdict_of(state: JobState) -> Verdict | None:
     # A node that was out of reach when the job ended may have been cleaned since.
     leftovers = msgspec.to_builtins(find_leftovers(state))
     return msgspec.convert({**state.verdict, "leftovers": leftovers}, Verdict)
-
-
-def summaries(
-    folders: Sequence[JobFolder], prompter: Prompter | None, *, catch_up_above: int = 0
-) -> list[Summary]:
-    """The nodes are asked only if more than `catch_up_above` jobs may still be running."""
-    found = {folder.id: saved_summary(folder) for folder in folders}
-    deadline = time.monotonic() + CATCH_UP_SECONDS
-    with contextlib.ExitStack() as cleanup:
-        clients = []
-        for folder in (folder for folder in folders if found[folder.id] is None):
-            try:
-                spec = load_request(folder).spec
-                clients.append((spec, cleanup.enter_context(Client(folder, prompter))))
-            except FanoutError:
-                found[folder.id] = Summary(
-                    folder.id, folder.name, "unknown", folder.created, None, [], 0, [], False
-                )
-        for spec, client in clients:
-            if len(clients) > catch_up_above:
-                catch_up(client, deadline - time.monotonic())
-            found[client.folder.id] = summarise(client.folder, spec, client.state)
-    return [summary for summary in found.values() if summary]
 
 
 def catch_up(client: Client, timeout: float = CATCH_UP_SECONDS, *, with_output: bool = False) -> None:

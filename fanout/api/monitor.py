@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fanout.agent.frames import Message
-from fanout.api.jobs import CATCH_UP_SECONDS
+from fanout.api.listing import CATCH_UP_SECONDS
 from fanout.api.oddities import find_oddities
 from fanout.api.output import log_source
 from fanout.api.status import GpuStatus, JobStatus, RankStatus, job_status

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-from fanout.control.last_words import LINUX_SIGNALS
 from fanout.errors import UsageError
 from fanout.hosts.devices import parse_device_choice
 
@@ -149,6 +148,8 @@ def each(parse: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
 
 def signal_name(value: object) -> str:
     """Numbers are Linux's, whatever the head runs."""
+    from fanout.control.last_words import LINUX_SIGNALS
+
     word = str(value).upper().removeprefix("SIG")
     if word.isdecimal() and 0 < int(word) <= len(LINUX_SIGNALS):
         word = LINUX_SIGNALS[int(word) - 1]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from fanout.api import jobs, values
+from fanout.api import jobs, listing, values
 from fanout.api.node_jobs import NodeJob, Survey
 from fanout.cli import exit_status
 from fanout.cli.arguments import checked_by, jobs_argument
@@ -34,7 +34,7 @@ def _choose(references: tuple[str, ...], *, everything: bool) -> list[JobFolder]
         return list({folder.id: folder for folder in map(find_job, references)}.values())
     folders = {folder.id: folder for folder in all_jobs()}
     # Only the choice of "the one running job" depends on knowing which still run.
-    found = jobs.summaries(
+    found = listing.summaries(
         list(folders.values()), prompter(), catch_up_above=len(folders) if everything else 1
     )
     running = [job for job in found if job.ended is None and job.state != "unknown"]

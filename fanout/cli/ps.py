@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 import time
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
-from fanout.api import jobs
-from fanout.api.node_jobs import NodeJob, Survey
+from fanout.api import listing
 from fanout.cli import wording
 from fanout.cli.arguments import json_option
 from fanout.cli.job_options import HOST_OPTIONS, JobCommand
@@ -21,6 +21,9 @@ from fanout.control.summary import Summary
 from fanout.errors import NodeError
 from fanout.hosts.ranges import fold_hosts
 from fanout.store.home import all_jobs
+
+if TYPE_CHECKING:
+    from fanout.api.node_jobs import NodeJob, Survey
 
 _HEADINGS = ("JOB", "NAME", "STATE", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
 _ENDED_SHOWN = 10
@@ -66,7 +69,7 @@ def command(show_all: bool, as_json: bool, **given: object) -> None:
     folders = all_jobs()
     ended = [folder for folder in folders if folder.has_ended]
     hidden = set() if show_all or as_json else set(ended[:-_ENDED_SHOWN])
-    found = jobs.summaries([folder for folder in folders if folder not in hidden], prompter())
+    found = listing.summaries([folder for folder in folders if folder not in hidden], prompter())
     if as_json:
         show_json([asdict(job) for job in found])
     elif found:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from fanout.api import cluster
-from fanout.api.jobs import Nobody
-from fanout.api.node_jobs import Survey
 from fanout.cli.job_options import JobCommand
 from fanout.cli.prompts import prompter
-from fanout.control.fleet import Fleet
 from fanout.errors import UsageError
+
+if TYPE_CHECKING:
+    from fanout.api.node_jobs import Survey
 
 
 def asks_the_nodes(given: Mapping[str, object]) -> bool:
@@ -24,6 +24,11 @@ def asks_the_nodes(given: Mapping[str, object]) -> bool:
 
 @contextlib.contextmanager
 def survey(command: JobCommand, given: Mapping[str, object]) -> Iterator[Survey]:
+    from fanout.api import cluster
+    from fanout.api.jobs import Nobody
+    from fanout.api.node_jobs import Survey
+    from fanout.control.fleet import Fleet
+
     options = command.options(given)
     hosts = cluster.listed_hosts(options, os.environ, None) or []
     with Fleet(cluster.ssh_options(options), prompter() or Nobody(), [options.python]) as fleet:

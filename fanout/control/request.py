@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from fanout.control.fleet import PING_SECONDS, Fleet
 from fanout.control.recovery import Recovery
 from fanout.errors import UsageError
 from fanout.plan.spec import JobSpec
@@ -16,6 +16,9 @@ from fanout.store.home import private_folder
 from fanout.store.job_folder import JobFolder
 from fanout.store.job_ids import new_job_id
 from fanout.transport.base import Prompter, SshOptions
+
+if TYPE_CHECKING:
+    from fanout.control.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class JobRequest:
     recovery: Recovery = field(default_factory=Recovery)
 
     def open_fleet(self, prompter: Prompter) -> Fleet:
+        from fanout.control.fleet import PING_SECONDS, Fleet
+
         limits = self.spec.limits
         # Several pings must fit into each limit that the silence between them counts against.
         ping_seconds = min(PING_SECONDS, limits.node_timeout / 10, (limits.lease or 60) / 4)

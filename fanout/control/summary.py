@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
-from fanout.control.state import JobState
-from fanout.plan.spec import JobSpec
 from fanout.store.job_folder import JobFolder, read_json, write_json
+
+if TYPE_CHECKING:
+    from fanout.control.state import JobState
+    from fanout.plan.spec import JobSpec
 
 
 @dataclass(frozen=True)
