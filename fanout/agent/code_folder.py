@@ -32,6 +32,15 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
+def empty_folder(path: str) -> None:
+    """Links are removed, and never followed."""
+    for entry in (os.path.join(path, name) for name in os.listdir(path)):
+        if _is_folder(entry):
+            shutil.rmtree(entry)
+        else:
+            os.unlink(entry)
+
+
 class CodeFolder:
     def __init__(self, path: str, state: str) -> None:
         self.path = path
@@ -42,6 +51,10 @@ class CodeFolder:
     def version(self) -> str:
         version: str = self._read_record()["version"]
         return version
+
+    @property
+    def is_ours(self) -> bool:
+        return os.path.exists(self._record)
 
     def use(self) -> int:
         descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import os
 
+from fanout.agent.processes import read_text
 from fanout.agent.refusal import Refusal
 
 _SETUP_TIMEOUT = 600.0
 _BEGIN, _END = "<fanout-setup-begins>", "<fanout-setup-ended>"
 _SHELL_BOOKKEEPING = ("_", "SHLVL", "PWD", "OLDPWD", "PS1")
 
+_PROFILES = ("~/.bash_profile", "~/.bash_login", "~/.profile")
+
+# /etc/profile may reset PATH. What the session had goes back in, ahead of the system's folders.
+_RESTORE_PATH = """
+fanout_restore_path() {
+    local IFS=: folder own= lost= system=
+    for folder in $FANOUT_PATH; do [[ :$PATH: == *:"$folder":* ]] || lost+=$folder:; done
+    for folder in $PATH; do
+        if [[ $system || $folder =~ ^(/usr(/local)?)?/s?bin$ ]]; then system+=$folder:; else own+=$folder:; fi
+    done
+    PATH=$own$lost$system; PATH=${PATH%:}
+}
+fanout_restore_path; unset FANOUT_PATH
+"""
 # Where the login shell is not bash, conda may be on PATH without its `activate` function.
-_SETUP_SCRIPT = """
-unset FANOUT_SETUP HISTFILE
-printf '%s' '{begin}'; printf '%s' '{begin}' >&2
-{exports}
+_DEFINE_CONDA = """
 if [ "$(type -t conda)" = file ]; then
-    conda() {{ unset -f conda; eval "$(command conda shell.bash hook)"; conda "$@"; }}
+    conda() { unset -f conda; eval "$(command conda shell.bash hook)"; conda "$@"; }
 fi
-eval {setup} || exit
-printf '%s' '{end}'
-command -p cat /proc/self/environ
-printf '%s' '{end}'
 """
 
 
@@ -36,33 +44,50 @@ def session_environment() -> dict[str, str]:
         return _parse(os.fsdecode(file.read()))
 
 
-def run_setup(setup: str, variables: dict[str, str], workdir: str | None, head: int) -> dict[str, str]:
+def _profile_reads_bashrc() -> bool:
+    profile = next(filter(os.path.exists, map(os.path.expanduser, _PROFILES)), os.devnull)
+    return any(name in read_text(profile) for name in ("bashrc", "/.profile"))
+
+
+def _setup_script(setup: str, names: list[str], workdir: str | None) -> str:
     import shlex
 
+    return "\n".join(
+        [
+            "unset FANOUT_SETUP",
+            "" if _profile_reads_bashrc() else "[ -r ~/.bashrc ] && . ~/.bashrc",
+            f"unset HISTFILE; printf '{_BEGIN}'; printf '{_BEGIN}' >&2",
+            _RESTORE_PATH,
+            # After the start-up files and before the setup, so that each can build on the one before.
+            *(f'export {name}="$FANOUT_SET_{name}"; unset FANOUT_SET_{name}' for name in names),
+            f"cd -- {shlex.quote(workdir)}" if workdir else "",
+            _DEFINE_CONDA,
+            f"eval {shlex.quote(setup)} || exit",
+            f"printf '{_END}'; command -p cat /proc/self/environ; printf '{_END}'",
+        ]
+    )
+
+
+def run_setup(setup: str, variables: dict[str, str], workdir: str | None, head: int) -> dict[str, str]:
     from fanout.agent.programs import run_program
 
     session = session_environment()
-    # After the start-up files and before the setup, so that each can build on the one before.
-    exports = [
-        f"export {name}={shlex.quote(value)}" for name, value in variables.items() if name.isidentifier()
-    ]
-    if "PATH" not in variables:
-        exports.append(f'PATH="$PATH":{shlex.quote(session.get("PATH", os.defpath))}')
-    if workdir:
-        exports.append(f"cd -- {shlex.quote(workdir)}")
-    script = _SETUP_SCRIPT.format(
-        begin=_BEGIN, end=_END, exports="\n".join(exports), setup=shlex.quote(setup)
-    )
+    names = [name for name in variables if name.isascii() and name.isidentifier()]
+    search_path = session.get("PATH", os.defpath)
+    # All of it travels in variables, which unlike a command line only this user can read.
+    environment = {
+        **session,
+        **variables,
+        **{f"FANOUT_SET_{name}": variables[name] for name in names},
+        "PATH": search_path,
+        "FANOUT_PATH": search_path,
+        "FANOUT_SETUP": _setup_script(setup, names, workdir),
+    }
 
     # Most .bashrc files define conda only for an interactive shell. Some start another shell there.
     for flags in ("-lic", "-lc"):
         try:
-            outcome = run_program(
-                ["bash", flags, 'eval "$FANOUT_SETUP"'],
-                {**session, **variables, "FANOUT_SETUP": script},
-                _SETUP_TIMEOUT,
-                head,
-            )
+            outcome = run_program(["bash", flags, 'eval "$FANOUT_SETUP"'], environment, _SETUP_TIMEOUT, head)
         except FileNotFoundError:
             raise Refusal("--setup needs bash, which is not installed") from None
         if _BEGIN in outcome.stdout or outcome.code is None:

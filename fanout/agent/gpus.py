@@ -11,6 +11,8 @@ from fanout.agent.refusal import Refusal
 
 # Without persistence mode the first call wakes every GPU, at several seconds each.
 _TIMEOUT = 60.0
+# nvidia-smi's status for "No devices were found".
+_NOT_FOUND = 6
 
 
 def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool) -> list[Message]:
@@ -18,6 +20,8 @@ def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool)
         outcome = run_program([tool, *arguments], environment, _TIMEOUT, head)
         if outcome.code is None:
             raise Refusal(f"nvidia-smi gave no answer in {_TIMEOUT:.0f} s")
+        if outcome.code == _NOT_FOUND:
+            return ""
         if outcome.code:
             raise Refusal("nvidia-smi failed", (outcome.stdout + outcome.stderr).strip())
         return outcome.stdout
@@ -29,10 +33,11 @@ def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool)
     except Refusal:
         users = {}  # Some containers and virtual GPUs cannot list processes; memory use still tells.
     slices = parse_mig(ask("-L")) if with_mig else {}
+    sysfs = environment.get("FANOUT_SYSFS", "/sys")
     for gpu in gpus:
         gpu["users"] = users.get(gpu["uuid"], [])
         gpu["mig"] = slices.get(gpu["uuid"], [])
-        gpu["cpus"] = read_text(f"/sys/bus/pci/devices/{gpu.pop('bus')}/local_cpulist")
+        gpu["cpus"] = read_text(f"{sysfs}/bus/pci/devices/{gpu.pop('bus')}/local_cpulist")
     return gpus
 
 
@@ -46,10 +51,14 @@ def _number(cell: str) -> int | None:
     return int(cell) if cell.isdigit() else None  # "[N/A]", "[Insufficient Permissions]"
 
 
+def _sysfs_name(bus: str) -> str:
+    """nvidia-smi pads the PCI domain to eight digits, sysfs to four."""
+    return re.sub(r"^0+(?=[0-9a-f]{4,}:)", "", bus.lower())
+
+
 def parse_gpus(text: str) -> list[Message]:
     return [
-        # nvidia-smi writes the PCI domain with eight digits, sysfs with four.
-        {"index": int(index), "uuid": uuid, "bus": bus.lower()[-12:], "used_mib": _number(used), "name": name}
+        {"index": int(index), "uuid": uuid, "bus": _sysfs_name(bus), "used_mib": _number(used), "name": name}
         for index, uuid, bus, used, name in _rows(text, 5)
         if index.isdigit()
     ]

@@ -2,57 +2,63 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import stat
-from typing import Iterator
+from typing import Container, Iterator
 
 from fanout.agent.contents import hash_file
 from fanout.agent.frames import Message
+from fanout.agent.places import identity
 from fanout.agent.workspace import Workspace
 
 PIECE_BYTES = 1 << 20
 
 
-def _files_under(path: str, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+def _files_under(
+    path: str, skipped: Container[str], ancestors: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, os.stat_result]]:
     """Links are followed, since `latest` and a side folder's outputs are links."""
-    if not os.path.isdir(path):
-        yield path
-    elif os.path.realpath(path) not in ancestors and os.path.basename(path) != "__pycache__":
-        for name in sorted(os.listdir(path)):
-            yield from _files_under(os.path.join(path, name), ancestors | {os.path.realpath(path)})
+    # A running job may remove an old checkpoint at any moment.
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            yield path, status
+        elif stat.S_ISDIR(status.st_mode) and os.path.realpath(path) not in ancestors:
+            for name in sorted(os.listdir(path)):
+                entry = os.path.join(path, name)
+                if name != "__pycache__" and entry not in skipped:
+                    yield from _files_under(entry, skipped, ancestors | {os.path.realpath(path)})
 
 
 def list_files(request: Message, _: bytes) -> Message:
-    workdir, code = request["workdir"], {}
+    workdir, placed = request["workdir"], set()
     if request["project"]:
         folder = Workspace(request["project"]).folder_at(workdir)
-        workdir, code = folder.path, folder.placed()
-    wanted = os.path.normpath(os.path.join(workdir, os.path.expanduser(request["path"])))
-    pattern = os.path.normpath(os.path.join(glob.escape(workdir), os.path.expanduser(request["path"])))
+        workdir, placed = folder.path, {os.path.join(folder.path, name) for name in folder.placed()}
+    path = os.path.expanduser(request["path"])
+    wanted = os.path.normpath(os.path.join(workdir, path))
+    pattern = os.path.normpath(os.path.join(glob.escape(workdir), path))
+    # A placed link to a folder is entered only if it is asked for by name.
+    is_named = os.path.isdir(wanted) or (os.path.exists(wanted) and wanted not in placed)
     files = []
-    for top in [wanted] if os.path.exists(wanted) else sorted(glob.glob(pattern)):
+    for top in [wanted] if is_named else sorted(set(glob.glob(pattern)) - placed):
         is_inside = os.path.commonpath([top, workdir]) == workdir
-        for path in _files_under(top):
-            name = os.path.relpath(path, workdir if is_inside else os.path.dirname(top))
-            parts = name.split("/")
-            if is_inside and any("/".join(parts[: end + 1]) in code for end in range(len(parts))):
-                continue
-            # A running job may remove an old checkpoint at any moment.
-            try:
-                status = os.stat(path)
-            except FileNotFoundError:
-                continue
-            if stat.S_ISREG(status.st_mode):
-                files.append(
-                    {
-                        "name": name,
-                        "path": path,
-                        "size": status.st_size,
-                        "modified_ns": status.st_mtime_ns,
-                        "is_executable": bool(status.st_mode & stat.S_IXUSR),
-                    }
-                )
+        # In the user's own directory, only its time tells a result from the project around it.
+        since = request["since"] if top == workdir and not request["project"] else 0
+        files += [
+            {
+                "name": os.path.relpath(found, workdir if is_inside else os.path.dirname(top)),
+                "path": found,
+                "size": status.st_size,
+                "modified_ns": status.st_mtime_ns,
+                "is_executable": bool(status.st_mode & stat.S_IXUSR),
+                "identity": identity(status),
+            }
+            for found, status in _files_under(top, placed)
+            if status.st_ctime >= since
+        ]
     return {"workdir": workdir, "files": files}
 
 

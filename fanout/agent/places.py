@@ -1,19 +1,29 @@
-"""Telling whether two machines see the very same directory."""
+"""Telling whether two machines see the very same file or directory."""
 
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 from fanout.agent.processes import boot_id, read_text
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "smb", "wekafs", "fuse.")
 
 
-def directory_identity(path: str) -> str:
-    """Equal on two machines only if they share the directory. Cloned disks do not count."""
-    status = os.stat(path)
-    device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
+@lru_cache(maxsize=None)
+def _local_name(device_number: int) -> str | None:
+    """None for a network file system, whose number differs from machine to machine."""
+    device = f"{os.major(device_number)}:{os.minor(device_number)}"
     for mount in read_text("/proc/self/mountinfo").splitlines():
         if mount.split()[2] == device and mount.partition(" - ")[2].startswith(_SHARED_FILE_SYSTEMS):
-            return f"shared {status.st_ino} {status.st_ctime_ns}"
-    return f"{boot_id()} {device} {status.st_ino}"
+            return None
+    return f"{boot_id()} {device}"
+
+
+def identity(status: os.stat_result) -> str:
+    """Equal on two machines only if they share the file. Cloned disks do not count."""
+    return f"{_local_name(status.st_dev) or f'shared {status.st_ctime_ns}'} {status.st_ino}"
+
+
+def directory_identity(path: str) -> str:
+    return identity(os.stat(path))

@@ -19,7 +19,7 @@ import shutil
 import zlib
 from typing import Iterator
 
-from fanout.agent.code_folder import CodeFolder
+from fanout.agent.code_folder import CodeFolder, empty_folder
 from fanout.agent.contents import hash_file
 from fanout.agent.frames import Message
 from fanout.agent.refusal import Refusal
@@ -42,10 +42,6 @@ def store(request: Message, compressed: bytes) -> Message:
     return {}
 
 
-def clean(request: Message, _: bytes) -> Message:
-    return Workspace(request["project"]).clean(request["force"])
-
-
 class Workspace:
     def __init__(self, project: str) -> None:
         self._project = project
@@ -61,9 +57,9 @@ class Workspace:
             with contextlib.suppress(FileExistsError), open(token_path, "x") as new:
                 new.write(os.urandom(8).hex())
             with open(token_path) as file:
-                token = (
-                    f"{file.read()} {os.fstat(file.fileno()).st_ino} {os.fstat(file.fileno()).st_ctime_ns}"
-                )
+                # Machines made from one disk image have the same text, in different files.
+                status = os.fstat(file.fileno())
+                token = f"{file.read()} {status.st_ino} {status.st_ctime_ns}"
         return {"missing": sorted(set(hashes) - set(os.listdir(self._contents))), "home": token}
 
     def store(self, pieces: list[Message], compressed: bytes) -> None:
@@ -103,21 +99,21 @@ class Workspace:
         with self._changing():
             self._gather_side_folders()
 
-    def clean(self, force: bool) -> Message:
-        """Remove the code and its stored contents. What jobs wrote goes only with `force`."""
+    def clean(self, force: bool) -> bool:
+        """Remove the code and its stored contents; with `force` also what jobs wrote. False if in use."""
         if not os.path.isdir(self._state):
-            return {"left": None}
+            return True
         with self._changing():
             self._gather_side_folders()
             if self.lasting.is_in_use() or self._side_folders():
-                return {"left": self.lasting.path, "is_in_use": True}
+                return False
             self.lasting.update("", [], self._contents)
+            shutil.rmtree(self._contents)
             if force:
-                shutil.rmtree(self.lasting.path)
+                empty_folder(self.lasting.path)
             with contextlib.suppress(OSError):
                 os.rmdir(self.lasting.path)
-            shutil.rmtree(self._contents)
-        return {"left": self.lasting.path if os.path.exists(self.lasting.path) else None}
+        return True
 
     def folder_at(self, workdir: str) -> CodeFolder:
         """The folder that now holds what a job in `workdir` wrote."""
@@ -125,11 +121,12 @@ class Workspace:
 
     def _side_folders(self) -> list[CodeFolder]:
         names = (name for name in os.listdir(self._home) if name.startswith(f"{self._project}~"))
-        return [CodeFolder(os.path.join(self._home, name), self._state) for name in names]
+        folders = (CodeFolder(os.path.join(self._home, name), self._state) for name in names)
+        return [folder for folder in folders if folder.is_ours]
 
     def _gather_side_folders(self) -> None:
         for side in self._side_folders():
-            if side.version and not side.is_in_use():
+            if not side.is_in_use():
                 side.move_outputs_to(self.lasting)
 
     @contextlib.contextmanager

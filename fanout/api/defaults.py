@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fanout.api.files import read_text_file
-from fanout.api.options import OPTIONS, Options, parse_options
+from fanout.api.options import OPTIONS, Options, nearest, parse_options
 from fanout.errors import UsageError
 
 FILE_NAME = "fanout.toml"
@@ -24,7 +24,6 @@ _OVERRULES = {
     "no_python": ("module",),
     "start_port": ("port_range",),
     "port_range": ("start_port",),
-    "sync": ("workdir",),
     "workdir": ("sync",),
 }
 
@@ -37,6 +36,11 @@ def _read_defaults(path: Path) -> dict[str, Any]:
 
     try:
         table = tomllib.loads(read_text_file(str(path)))
+        for name, value in table.items():
+            if isinstance(value, dict) and name.lower().replace("-", "_") not in OPTIONS:
+                close = nearest(name.lower(), (one for one, option in OPTIONS.items() if option.repeats))
+                hint = f"did you mean [{close}]?" if close else "write the defaults without a heading"
+                raise UsageError(f"there is no section [{name}]", hint)
         return parse_options(table, lambda name: name.replace("_", "-"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{FILE_NAME}: {error}", 'write one default a line, like gpus = "0-7"') from None
@@ -50,6 +54,7 @@ def with_defaults(given: Mapping[str, Any]) -> Options:
     path = Path(FILE_NAME)
     merged = _read_defaults(path) if path.exists() or path.is_symlink() else {}
     overruled = {other for name, value in given.items() if value for other in _OVERRULES.get(name, ())}
+    overruled |= {"workdir"} if given.get("sync") == "always" else set()
     merged = {name: value for name, value in merged.items() if name not in overruled}
     for name, value in given.items():
         merged[name] = (*merged.get(name, ()), *value) if OPTIONS[name].repeats else value

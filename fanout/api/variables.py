@@ -34,7 +34,7 @@ def _matching(patterns: tuple[str, ...], environ: Mapping[str, str]) -> dict[str
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in among)
 
     return {
-        name: value
+        name: _as_nodes_read(value)
         for name, value in environ.items()
         if fits(name, patterns) and not fits(name, _ONLY_BY_NAME)
     }
@@ -53,10 +53,24 @@ def _from_word(word: str, environ: Mapping[str, str]) -> dict[str, str]:
         raise UsageError("-e takes NAME, NAME=VALUE or a pattern, and one of its names is none of these")
     if not equals and name not in environ:
         raise UsageError(f"-e {name}: that variable is not set here", f"export it, or write -e {name}=VALUE")
-    return {name: value if equals else environ[name]}
+    return {name: _as_nodes_read(value if equals else environ[name])}
 
 
-def read_env_file(path: str, environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _as_nodes_read(value: str) -> str:
+    """As UTF-8, whatever the head's locale made of these bytes."""
+    return os.fsencode(value).decode("utf-8", "surrogateescape")
+
+
+def _expects_expansion(name: str, binding: str, *, is_deepspeeds: bool) -> bool:
+    """A bare $WORD in an ordinary file is more likely part of a password, unless it names itself."""
+    value = re.split(r"\s#", binding[binding.index(name) :].partition("=")[2].strip())[0]
+    reference = r"\$\{?[A-Za-z_]" if is_deepspeeds else rf"\$\{{[A-Za-z_]|\${re.escape(name)}\b"
+    return not value.startswith("'") and bool(re.search(reference, value))
+
+
+def read_env_file(
+    path: str, environ: Mapping[str, str], *, is_deepspeeds: bool = False
+) -> Iterator[tuple[str, str]]:
     """The dotenv format, with nothing expanded. Errors give no text, since it may be a secret."""
     from dotenv.parser import parse_stream
 
@@ -69,7 +83,12 @@ def read_env_file(path: str, environ: Mapping[str, str]) -> Iterator[tuple[str, 
             continue
         if binding.value is None and binding.key not in environ:
             raise UsageError(f"{path}, line {line}: a name without a value, and no such variable is set here")
-        yield binding.key, environ[binding.key] if binding.value is None else binding.value
+        if binding.value and _expects_expansion(binding.key, text, is_deepspeeds=is_deepspeeds):
+            raise UsageError(
+                f"{path}, line {line}: {binding.key} refers to a variable, and nothing is expanded here",
+                "set it with --setup 'export ...', or put the value in single quotes to keep its $",
+            )
+        yield binding.key, _as_nodes_read(environ[binding.key]) if binding.value is None else binding.value
 
 
 def collect_variables(options: Options, environ: Mapping[str, str], *, is_remote: bool) -> dict[str, str]:
@@ -79,12 +98,14 @@ def collect_variables(options: Options, environ: Mapping[str, str], *, is_remote
     usual = dict.fromkeys(
         os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), ".")
     )
-    for path in (*(filter(os.path.isfile, usual) if is_remote else ()), *options.env_file):
+    for path in filter(os.path.isfile, usual) if is_remote else ():
+        variables.update(read_env_file(path, environ, is_deepspeeds=True))
+    for path in options.env_file:
         variables.update(read_env_file(path, environ))
     for word in options.env:
         variables.update(_from_word(word, environ))
     for name, value in variables.items():
-        if len(name) + len(os.fsencode(value)) > LONGEST_VARIABLE:
+        if len(name) + len(value.encode("utf-8", "surrogateescape")) > LONGEST_VARIABLE:
             raise UsageError(
                 f"{name} is over the kernel's limit of 128 KiB for a variable", "pass it in a file"
             )

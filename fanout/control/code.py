@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import os
-import zlib
-from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import msgspec
 
 from fanout.agent.contents import hash_file, is_code
 from fanout.agent.frames import Message
 from fanout.agent.places import directory_identity
+from fanout.control.code_transfer import FILE_PATIENCE, lay_out, send_contents
 from fanout.control.fleet import gather
 from fanout.control.link import Link
-from fanout.control.progress import Progress, Reporter
-from fanout.errors import LaunchError, Problem
+from fanout.control.progress import Reporter
+from fanout.errors import Problem
 from fanout.plan.facts import NodeFacts
 from fanout.plan.model import Note
 from fanout.plan.spec import JobSpec
-from fanout.store.job_folder import read_json, write_json
-from fanout.store.project import Snapshot, list_project, stored_contents, take_snapshot
+from fanout.store.project import ProjectFile, list_project
+from fanout.store.snapshots import Snapshot, load_snapshot, project_name, save_snapshot, take_snapshot
 
-_BATCH_BYTES = 1 << 20
-# Enough to keep every link busy, without holding the whole project in memory for a slow one.
-_BATCHES_IN_FLIGHT = 4
-# Hashing or copying a project on a slow network file system.
-_FILE_PATIENCE = 600.0
+_LARGEST_SETTINGS = 100_000
+_SHARES_THE_HEADS = "the job runs in this very directory, so edits reach it; --sync always runs a copy"
 
 
 @dataclass
@@ -51,6 +43,8 @@ class CodeDelivery:
         self._program = None if spec.command.kind in ("module", "attachment") else spec.command.target
         self._in_place: dict[int, str] = {}
         self._to_send: list[int] = []
+        self._notes: list[Note] = []
+        self._snapshot = (saved_at and load_snapshot(saved_at)) or Snapshot(project_name(spec.directory))
 
     def decide(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts]) -> list[Problem]:
         spec, problems = self._spec, []
@@ -65,8 +59,11 @@ class CodeDelivery:
                 )
             elif not is_fixed and (spec.sync == "always" or not known.workdir_identity):
                 self._to_send.append(node)
-            elif is_fixed or spec.local_node is not None or known.workdir_identity == own_identity:
+            elif is_fixed or spec.local_node is not None:
                 self._in_place[node] = known.workdir
+            elif known.workdir_identity == own_identity:
+                self._in_place[node] = known.workdir
+                self._notes.append(Note("info", links[node].host, _SHARES_THE_HEADS))
             else:
                 to_compare.append(node)
         if to_compare:
@@ -83,12 +80,9 @@ class CodeDelivery:
     def _is_in_project(self, program: str) -> bool:
         is_path = self._spec.command.kind == "script" or "/" in program
         is_inside = not os.path.isabs(program) and not os.path.normpath(program).startswith("../")
-        was_sent = self._saved_at is not None and self._saved_at.exists()
-        return (
-            is_path
-            and is_inside
-            and (was_sent or os.path.exists(os.path.join(self._spec.directory, program)))
-        )
+        was_sent = any(file.path == os.path.normpath(program) for file in self._snapshot.files)
+        is_there = was_sent or os.path.exists(os.path.join(self._spec.directory, program))
+        return is_path and is_inside and is_there
 
     def _no_program(self, host: str, place: str) -> Problem:
         program = self._program or ""
@@ -106,145 +100,87 @@ class CodeDelivery:
             host, f"there is no program {program} on PATH", hint=f"for a file here, write ./{program}"
         )
 
-    def _code_hashes(self) -> dict[str, str]:
-        saved = self._saved_snapshot()
-        program = os.path.normpath(self._program or "")
-        files = saved.files if saved else list_project(self._spec.directory, self._program)
-        return {
-            file.path: file.hash or hash_file(os.path.join(self._spec.directory, file.path))
-            for file in files
-            if not file.link and (is_code(file.path) or file.path == program)
-        }
+    def _is_code(self, name: str) -> bool:
+        return is_code(name) or name == os.path.normpath(self._program or "")
+
+    def _hashes_to_compare(self) -> dict[str, str]:
+        if not self._snapshot.compared:
+            directory = self._spec.directory
+            hashes = {
+                file.path: file.hash or hash_file(os.path.join(directory, file.path))
+                for file in self._snapshot.files or list_project(directory, self._program)
+                if not file.link and (self._is_code(file.path) or _may_be_settings(file))
+            }
+            self._remember(replace(self._snapshot, compared=hashes))
+        return self._snapshot.compared
 
     def _compare(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts]) -> list[Problem]:
         problems: list[Problem] = []
-        hashes = self._code_hashes()
+        hashes = self._hashes_to_compare()
+        code_count = sum(map(self._is_code, hashes))
         asked = {
             node: link.call(
-                "contents.compare", workdir=facts[node].workdir, files=hashes, patience=_FILE_PATIENCE
+                "contents.compare", workdir=facts[node].workdir, files=hashes, patience=FILE_PATIENCE
             )
             for node, link in links.items()
         }
         for node, answer in gather(asked, problems).items():
-            if not answer["missing"] and not answer["different"]:
-                self._in_place[node] = facts[node].workdir
-            elif len(answer["missing"]) == len(hashes):
+            host, workdir = links[node].host, facts[node].workdir
+            missing, different = ([*filter(self._is_code, answer[key])] for key in ("missing", "different"))
+            if not missing and not different:
+                self._in_place[node] = workdir
+                if settings := answer["different"]:
+                    text = (
+                        f"the job runs in {workdir}, whose {', '.join(_some(settings, 5))} is not the head's"
+                    )
+                    self._notes.append(Note("warning", host, text))
+            elif len(missing) == code_count:
                 self._to_send.append(node)
             else:
-                found = [f"{name} differs" for name in answer["different"]]
-                found += [f"{name} is missing" for name in answer["missing"]]
-                problems.append(
-                    Problem(
-                        links[node].host,
-                        f"the code in {facts[node].workdir} is not the head's",
-                        "\n".join(found[:8] + ([f"and {len(found) - 8} more"] if found[8:] else [])),
-                        "update it, send the head's with --sync always, or run it as it is with --sync never",
-                    )
-                )
+                found = [
+                    *(f"{name} differs" for name in different),
+                    *(f"{name} is missing" for name in missing),
+                ]
+                hint = "update it, send the head's with --sync always, or run it as it is with --sync never"
+                what = f"the code in {workdir} is not the head's"
+                problems.append(Problem(host, what, "\n".join(_some(found, 8)), hint))
         return problems
 
-    def _saved_snapshot(self) -> Snapshot | None:
-        saved = read_json(self._saved_at) if self._saved_at else None
-        return msgspec.convert(saved, Snapshot) if saved else None
-
     def deliver(self, links: Mapping[int, Link]) -> Delivery:
-        delivery = Delivery(dict(self._in_place))
+        delivery = Delivery(dict(self._in_place), notes=list(self._notes))
         if not self._to_send:
             return delivery
-        spec = self._spec
-        snapshot = self._saved_snapshot()
-        if snapshot is None:
-            snapshot = take_snapshot(
-                spec.directory, self._program, spec.sync_limit, keep=bool(self._saved_at)
+        spec, links = self._spec, {node: links[node] for node in sorted(self._to_send)}
+        if not self._snapshot.files:
+            taken = take_snapshot(spec.directory, self._program, spec.sync_limit, keep=bool(self._saved_at))
+            self._remember(replace(self._snapshot, files=taken))
+        snapshot = self._snapshot
+        if self._saved_at and (sent := send_contents(links, snapshot, self._report)):
+            delivery.notes.append(
+                Note("info", "", f"sent {sent} of the project's {len(snapshot.files)} files")
             )
-            if self._saved_at:
-                write_json(self._saved_at, msgspec.to_builtins(snapshot))
-        links = {node: links[node] for node in sorted(self._to_send)}
-        problems: list[Problem] = []
-        if self._saved_at:
-            if sent := self._send_missing(links, snapshot):
-                delivery.notes.append(
-                    Note("info", "", f"sent {sent} of the project's {len(snapshot.files)} files")
-                )
-            files = json.dumps(msgspec.to_builtins(snapshot.files)).encode()
-            asked = {
-                node: link.request("lay_out", files, project=snapshot.project, patience=_FILE_PATIENCE)
-                for node, link in links.items()
-            }
-        else:
-            asked = {
-                node: link.call("workspace.locate", project=snapshot.project) for node, link in links.items()
-            }
-        for node, answer in gather(asked, problems).items():
+        for node, answer in lay_out(links, snapshot, is_dry_run=not self._saved_at).items():
             delivery.workdirs[node] = answer["workdir"]
             delivery.projects[node] = snapshot.project
             if answer["workdir"] != answer["lasting"]:
                 delivery.in_side_folder.add(node)
             delivery.notes += _notes(links[node].host, answer)
-        if problems:
-            raise LaunchError(problems)
         return delivery
 
-    def _send_missing(self, links: Mapping[int, Link], snapshot: Snapshot) -> int:
-        problems: list[Problem] = []
-        sizes = {file.hash: file.size for file in snapshot.files if not file.link}
-        hashes = " ".join(sizes).encode()
-        asked = {
-            node: link.call("workspace.take_stock", hashes, project=snapshot.project, patience=_FILE_PATIENCE)
-            for node, link in links.items()
-        }
-        # One node for each home, and one stream of batches for all that lack the same files.
-        homes = {
-            answer["home"]: (node, answer["missing"]) for node, answer in gather(asked, problems).items()
-        }
-        receivers: dict[tuple[str, ...], list[Link]] = {}
-        for node, missing in homes.values():
-            receivers.setdefault(tuple(missing), []).append(links[node])
-
-        total = sum(sizes[one] * len(group) for missing, group in receivers.items() for one in missing)
-        done = 0
-        in_flight: deque[tuple[int, dict[str, Future[Message]]]] = deque()
-
-        def wait_until_at_most(count: int) -> None:
-            nonlocal done
-            while len(in_flight) > count and not problems:
-                size, futures = in_flight.popleft()
-                self._report(Progress("sending the project", done, total, counts_bytes=True))
-                done += size * len(gather(futures, problems))
-            if problems:
-                raise LaunchError(problems)
-
-        for missing, group in receivers.items():
-            for pieces, data in _batches(missing):
-                packed = zlib.compress(data, 1)
-                fields = {"project": snapshot.project, "pieces": pieces, "patience": _FILE_PATIENCE}
-                in_flight.append(
-                    (len(data), {k.host: k.call("workspace.store", packed, **fields) for k in group})
-                )
-                wait_until_at_most(_BATCHES_IN_FLIGHT)
-        wait_until_at_most(0)
-        return len({one for missing in receivers for one in missing})
+    def _remember(self, snapshot: Snapshot) -> None:
+        """A restart must hold the nodes to the code that the job began with, not to later edits."""
+        self._snapshot = snapshot
+        if self._saved_at:
+            save_snapshot(self._saved_at, snapshot)
 
 
-def _batches(hashes: tuple[str, ...]) -> Iterator[tuple[list[Message], bytes]]:
-    pieces: list[Message] = []
-    data = b""
-    for content_hash in hashes:
-        with stored_contents(content_hash).open("rb") as file:
-            size, is_last = os.fstat(file.fileno()).st_size, False
-            while not is_last:
-                offset = file.tell()
-                block = file.read(_BATCH_BYTES - len(data))
-                is_last = file.tell() >= size
-                pieces.append(
-                    {"hash": content_hash, "offset": offset, "size": len(block), "is_last": is_last}
-                )
-                data += block
-                if len(data) >= _BATCH_BYTES:
-                    yield pieces, data
-                    pieces, data = [], b""
-    if pieces:
-        yield pieces, data
+def _may_be_settings(file: ProjectFile) -> bool:
+    """JSON is as often a result as a setting, so a difference in it is worth only a warning."""
+    return file.path.endswith(".json") and file.size <= _LARGEST_SETTINGS
+
+
+def _some(names: Sequence[str], most: int) -> list[str]:
+    return [*names[:most], *([f"and {len(names) - most} more"] if names[most:] else [])]
 
 
 def _notes(host: str, answer: Message) -> Iterator[Note]:
@@ -258,5 +194,6 @@ def _notes(host: str, answer: Message) -> Iterator[Note]:
             f"{answer['workdir']}; what it writes is moved over when it ends",
         )
     if kept := answer["kept"]:
-        names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
-        yield Note("warning", host, f"kept what a job wrote instead of the head's {names}")
+        yield Note(
+            "warning", host, f"kept what a job wrote instead of the head's {', '.join(_some(kept, 5))}"
+        )

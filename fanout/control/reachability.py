@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 
 from fanout.agent.frames import Message
-from fanout.control.fleet import gather
+from fanout.control.answers import all_answers
 from fanout.control.link import Link
 from fanout.control.progress import Countdown, Reporter
 from fanout.errors import LaunchError, Problem
@@ -41,18 +40,10 @@ def prove_addresses(
         for candidate, failed in zip(batch, _try(batch, links, reserved, report), strict=True):
             if not failed:
                 # Every beacon must be gone before any rank can dial its port.
-                _all_answers({node: link.request("close_beacon") for node, link in links.items()})
+                all_answers({node: link.request("close_beacon") for node, link in links.items()})
                 return candidate
             failures += failed
     raise LaunchError(failures)
-
-
-def _all_answers(asked: Mapping[int, Future[Message]]) -> dict[int, Message]:
-    problems: list[Problem] = []
-    answers = gather(asked, problems)
-    if problems:
-        raise LaunchError(problems)
-    return answers
 
 
 def _try(
@@ -75,7 +66,7 @@ def _try(
     Countdown.of(report, "checking the network", {links[node].host: one for node, one in asked.items()})
 
     failed: list[list[Problem]] = [[] for _ in candidates]
-    for node, answer in _all_answers(asked).items():
+    for node, answer in all_answers(asked).items():
         for (number, peer, endpoint), failure in zip(calls[node], answer["failures"], strict=True):
             if failure:
                 what = f"cannot reach {links[peer].host} at {endpoint}: {failure}"

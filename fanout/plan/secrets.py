@@ -20,7 +20,11 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def mask_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: MASK if looks_secret(name, value) else value for name, value in variables.items()}
+    secrets = secret_values([variables])
+    return {
+        name: MASK if looks_secret(name, value) else mask_text(value, secrets)
+        for name, value in variables.items()
+    }
 
 
 def secret_values(environments: Iterable[Mapping[str, str]]) -> list[str]:

@@ -1,15 +1,8 @@
-"""The files of the project on the head, and snapshots of them.
-
-A snapshot's contents are copied into the head's store, so that a restart, days later, still gets the
-code that the job began with.
-"""
+"""Which files belong to the project on the head."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
-import shutil
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,14 +10,14 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from fanout.agent.contents import hash_file
+from fanout.agent.contents import is_code
 from fanout.errors import UsageError
-from fanout.store.home import fanout_home, private_folder
+from fanout.hosts.text import decode_text
+from fanout.store.home import fanout_home
 
 IGNORE_FILES = (".gitignore", ".fanoutignore")
 _NEVER_SENT = {".git", ".hg", ".svn", "__pycache__"}
 _SIGNS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-_MOST_FILES = 100_000
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
@@ -38,22 +31,10 @@ class ProjectFile:
     hash: str = ""
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    project: str
-    files: tuple[ProjectFile, ...]
-
-
-def project_name(directory: str) -> str:
-    readable = re.sub(r"[^\w.-]+", "-", os.path.basename(directory), flags=re.ASCII).strip(".-")[:40]
-    return f"{readable or 'project'}-{hashlib.sha256(os.fsencode(directory)).hexdigest()[:6]}"
-
-
 def _read_rules(folder: Path) -> GitIgnoreSpec | None:
     lines = []
-    for name in IGNORE_FILES:
-        if (folder / name).is_file():
-            lines += os.fsdecode((folder / name).read_bytes()).removeprefix("\ufeff").splitlines()
+    for path in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
+        lines += decode_text(path.read_bytes(), str(path), keep_stray_bytes=True).splitlines()
     try:
         return GitIgnoreSpec.from_lines(lines) if lines else None
     except ValueError as error:
@@ -79,6 +60,11 @@ def _is_ignored(path: str, rules: _Rules) -> bool:
     return False
 
 
+def _is_fanouts_own(folder: str) -> bool:
+    """The head may be a node too, and the project its whole home."""
+    return folder == str(fanout_home()) or (folder.endswith("/fanout") and os.path.isdir(f"{folder}/.state"))
+
+
 def _walk(folder: str, rules: _Rules, is_top: bool) -> Iterator[os.DirEntry[str]]:
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
@@ -92,7 +78,7 @@ def _walk(folder: str, rules: _Rules, is_top: bool) -> Iterator[os.DirEntry[str]
             continue
         if not is_folder:
             yield entry
-        elif entry.path != str(fanout_home()):
+        elif not _is_fanouts_own(entry.path):
             yield from _walk(entry.path, rules, is_top=False)
 
 
@@ -103,6 +89,9 @@ def _describe(directory: str, path: str, *, follow: bool = False) -> ProjectFile
         target = os.path.realpath(path)
         if Path(target).is_relative_to(directory):
             return ProjectFile(name, 0, link=os.path.relpath(target, os.path.dirname(path)))
+        # Data outside the project is expected at the same path on the nodes. Code is not.
+        if is_code(name) and os.path.isfile(target):
+            return _describe(directory, path, follow=True)
         return ProjectFile(name, 0, link=target)
     if stat.S_ISREG(status.st_mode):
         return ProjectFile(name, status.st_size, bool(status.st_mode & stat.S_IXUSR))
@@ -116,7 +105,10 @@ def list_project(directory: str, program: str | None) -> Iterator[ProjectFile]:
         is_inside = Path(program_path).is_relative_to(directory) and os.path.isfile(program_path)
         links = set()
         for entry in _walk(directory, _inherited_rules(Path(directory)), is_top=True):
-            if file := _describe(directory, entry.path):
+            leads_out = entry.path == program_path and not Path(program_path).resolve().is_relative_to(
+                directory
+            )
+            if file := _describe(directory, entry.path, follow=is_inside and leads_out):
                 is_inside &= entry.path != program_path
                 links |= {entry.path} if file.link else set()
                 yield file
@@ -124,63 +116,10 @@ def list_project(directory: str, program: str | None) -> Iterator[ProjectFile]:
         if is_inside and not is_behind_link and (file := _describe(directory, program_path, follow=True)):
             yield file
     except OSError as error:
-        raise _unreadable(error) from None
+        raise unreadable(error) from None
 
 
-def _unreadable(error: OSError) -> UsageError:
+def unreadable(error: OSError) -> UsageError:
     return UsageError(
         f"cannot copy {error.filename}: {error.strerror}", "mend that, or list it in .fanoutignore"
     )
-
-
-def _too_large(files: list[ProjectFile], limit: int) -> UsageError:
-    sizes: dict[str, int] = {}
-    for file in files:
-        top = file.path.partition("/")[0]
-        sizes[top] = sizes.get(top, 0) + file.size
-    largest = sorted(sizes, key=lambda name: -sizes[name])[:3]
-    too_much = f"{_MOST_FILES:,} files" if len(files) > _MOST_FILES else f"{limit / 2**20:g} MiB"
-    return UsageError(
-        f"the project is over {too_much}, too much to send to the nodes; among the largest: "
-        + ", ".join(f"{name} ({sizes[name] / 2**20:.1f} MiB)" for name in largest),
-        "list data and checkpoints in .fanoutignore, raise --sync-limit, or use --workdir",
-    )
-
-
-def stored_contents(content_hash: str) -> Path:
-    return fanout_home() / "contents" / content_hash
-
-
-def _keep(path: str, store: Path) -> tuple[str, int]:
-    content_hash = hash_file(path)
-    if not (store / content_hash).exists():
-        draft = store / f".{os.urandom(8).hex()}"
-        try:
-            shutil.copyfile(path, draft)
-            # Of the copy, in case the file has just been saved again.
-            content_hash = hash_file(str(draft))
-            draft.replace(store / content_hash)
-        finally:
-            draft.unlink(missing_ok=True)
-    # `fanout clean` spares recent contents, which a job that is starting may not have listed yet.
-    os.utime(store / content_hash)
-    return content_hash, (store / content_hash).stat().st_size
-
-
-def take_snapshot(directory: str, program: str | None, limit: int, *, keep: bool = True) -> Snapshot:
-    files, total = [], 0
-    for file in list_project(directory, program):
-        files.append(file)
-        total += file.size
-        if total > limit or len(files) > _MOST_FILES:
-            raise _too_large(files, limit)
-    if keep:
-        store = private_folder("contents")
-        try:
-            for place, file in enumerate(files):
-                if not file.link:
-                    content_hash, size = _keep(os.path.join(directory, file.path), store)
-                    files[place] = ProjectFile(file.path, size, file.is_executable, hash=content_hash)
-        except OSError as error:
-            raise _unreadable(error) from None
-    return Snapshot(project_name(directory), tuple(files))

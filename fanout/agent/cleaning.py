@@ -1,0 +1,41 @@
+"""A node's part of `fanout clean`. Each answer gives a folder, and why it is still there, if it is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+
+from fanout.agent.folders import AttemptFolder, check_root
+from fanout.agent.frames import Message
+from fanout.agent.workspace import Workspace
+
+# Longer than a relay whose head has gone can live, and so pass on a late commit.
+_GUARD_SECONDS = 600.0
+
+
+def clean_attempt(request: Message, _: bytes) -> Message:
+    folder = AttemptFolder(request["root"], request["name"])
+    if not os.path.isdir(folder.path):
+        return {"path": folder.path, "kept": None}
+    check_root(folder.root)
+    if folder.is_supervised():
+        return {"path": folder.path, "kept": "in_use"}
+    with contextlib.suppress(FileNotFoundError):
+        if time.time() - os.stat(os.path.join(folder.path, "never-started")).st_mtime < _GUARD_SECONDS:
+            return {"path": folder.path, "kept": "recent"}
+    folder.remove()
+    if request["force"] and os.path.isdir(folder.path):
+        shutil.rmtree(folder.path)
+    return {"path": folder.path, "kept": "written" if os.path.isdir(folder.path) else None}
+
+
+def clean_project(request: Message, _: bytes) -> Message:
+    workspace = Workspace(request["name"])
+    path = workspace.lasting.path
+    if any(f"{os.path.expanduser(workdir)}/".startswith(f"{path}/") for workdir in request["workdirs"]):
+        return {"path": path, "kept": "workdir"}
+    if not workspace.clean(request["force"]):
+        return {"path": path, "kept": "in_use"}
+    return {"path": path, "kept": "written" if os.path.isdir(path) and os.listdir(path) else None}

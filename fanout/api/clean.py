@@ -1,0 +1,201 @@
+"""Removing ended jobs from the head, and what they left from the nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from fanout.agent.frames import Message
+from fanout.api import jobs
+from fanout.control.client import Client
+from fanout.control.code_transfer import FILE_PATIENCE
+from fanout.control.fleet import Fleet, gather, raise_descriptor_limit
+from fanout.control.link import Link
+from fanout.control.request import load_request
+from fanout.control.state import fold
+from fanout.control.traces import Route, Trace, Traces, by_route, remembered_traces, traces_of
+from fanout.errors import FanoutError, Problem, UsageError
+from fanout.hosts.ranges import fold_hosts
+from fanout.plan.model import Note
+from fanout.store.event_log import read_events
+from fanout.store.home import all_jobs, find_job
+from fanout.store.job_folder import JobFolder
+from fanout.store.snapshots import drop_contents, load_snapshot, project_name
+from fanout.transport.base import Prompter
+
+# A job that is starting lists the contents that it needs only once it has stored them all.
+_RECENT_SECONDS = 600.0
+_CONTROLLER_PATIENCE = 60.0
+_WHY_KEPT = {
+    "written": "what jobs wrote is still in {path}; `fanout clean --force` deletes it",
+    "in_use": "{path} stays, since a job is running there",
+    "workdir": "{path} stays, since a job was given it as its directory",
+}
+
+
+@dataclass
+class Cleaned:
+    removed: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def clean(
+    references: Sequence[str] = (), *, force: bool = False, prompter: Prompter | None = None
+) -> Cleaned:
+    """Without references, all ended jobs. Only `force` deletes what they wrote."""
+    raise_descriptor_limit()
+    with remembered_traces() as traces:
+        return _Cleaning(traces, force, prompter).run(references)
+
+
+class _Cleaning:
+    def __init__(self, traces: Traces, force: bool, prompter: Prompter | None) -> None:
+        self._traces = traces
+        self._force = force
+        self._prompter = prompter
+        self._result = Cleaned()
+        self._workdirs = sorted({workdir for job in all_jobs() for workdir in _given_workdirs(job)})
+
+    def run(self, references: Sequence[str]) -> Cleaned:
+        folders = self._find(references) if references else all_jobs()
+        for folder in self._ended(folders, were_named=bool(references)):
+            self._remove(folder)
+        remaining = all_jobs()
+        starts = [job.created for job in remaining if not job.has_ended and not job.code.exists()]
+        snapshots = filter(None, (load_snapshot(job.code) for job in remaining))
+        drop_contents(snapshots, unused_since=min([time.time() - _RECENT_SECONDS, *starts]))
+
+        named = {*references, *self._result.removed}
+        due = [trace for trace, owners in self._traces.items() if not references or named & set(owners)]
+        for route, traces in by_route(self._unused(due, remaining)).items():
+            self._visit(route, traces)
+        return self._result
+
+    def _find(self, references: Sequence[str]) -> list[JobFolder]:
+        """A job that an earlier clean removed can still be named, while files of it remain."""
+        found = {}
+        for reference in references:
+            try:
+                folder = find_job(reference)
+                found[folder.id] = folder
+            except UsageError:
+                if not any(reference in owners for owners in self._traces.values()):
+                    raise
+        return list(found.values())
+
+    def _ended(self, folders: list[JobFolder], *, were_named: bool) -> list[JobFolder]:
+        summaries = {summary.id: summary for summary in jobs.summaries(folders, self._prompter)}
+        ended = []
+        for folder in folders:
+            summary = summaries[folder.id]
+            if summary.state == "unknown":
+                self._warn(f"job {folder.id} cannot be read; if it has ended, delete {folder.path}")
+            elif summary.ended is not None:
+                ended.append(folder)
+            elif were_named:
+                raise UsageError(f"job {folder.id} is running", f"stop it first: fanout kill {folder.id}")
+        return ended
+
+    def _remove(self, folder: JobFolder) -> None:
+        with Client(folder, self._prompter) as client:
+            if not client.state.is_settled:
+                client.ask("settle", timeout=_CONTROLLER_PATIENCE)
+            state = client.state
+            if not state.is_settled:
+                nodes = (node for attempt in state.attempts for node in attempt.nodes.values())
+                where = fold_hosts(dict.fromkeys(node.host.label for node in nodes if not node.is_drained))
+                if not self._force:
+                    self._warn(
+                        f"job {folder.id} is kept, since its end on {where} is unknown; --force drops it"
+                    )
+                    return
+                self._warn(f"job {folder.id} is dropped, though processes of it may be left on {where}")
+                client.send({"op": "dismiss"})
+            lock = _wait_for_lock(folder)
+        try:
+            for trace in traces_of(folder, load_request(folder), fold(folder.id, read_events(folder.events))):
+                owners = [*self._traces.get(trace, ()), folder.id, folder.name or folder.id]
+                self._traces[trace] = list(dict.fromkeys(owners))
+            # Renamed first, so that no other command finds half a job.
+            shutil.rmtree(folder.path.rename(folder.path.with_name(f".{folder.id}.removed")))
+        finally:
+            os.close(lock)
+        self._result.removed.append(folder.id)
+
+    def _unused(self, traces: Iterable[Trace], remaining: list[JobFolder]) -> list[Trace]:
+        """A project is spared on all nodes or none, since any of them may share a home."""
+        users = {project: job.id for job in remaining if (project := _project_of(job))}
+        unused = []
+        for trace in traces:
+            if trace.state_root or trace.name not in users:
+                unused.append(trace)
+            else:
+                text = f"~/fanout/{trace.name} stays, since job {users[trace.name]} uses that project"
+                self._result.notes.append(Note("info", trace.host.label, text))
+        return unused
+
+    def _visit(self, route: Route, traces: list[Trace]) -> None:
+        hosts = {trace.host.label: trace.host for trace in traces}
+        links: dict[str, Link] = {}
+        with contextlib.ExitStack() as cleanup:
+            try:
+                fleet = cleanup.enter_context(
+                    Fleet(route.ssh, self._prompter or jobs.Nobody(), route.pythons)
+                )
+                connected, problems = fleet.connect_all(list(hosts.values()))
+                links = {link.host: link for link in connected.values()}
+            except UsageError as error:  # The job's -F or -i file may be long gone.
+                problems = [Problem(label, error.message) for label in hosts]
+            asked = {one: self._ask(links[one.host.label], one) for one in traces if one.host.label in links}
+            answers = gather(asked, problems)
+        self._result.problems += dict.fromkeys(problems)
+        for trace in traces:
+            answer = answers.get(trace)
+            if answer and answer["kept"] in _WHY_KEPT:
+                text = _WHY_KEPT[answer["kept"]].format(path=answer["path"])
+                self._result.notes.append(Note("info", trace.host.label, text))
+            if answer["kept"] in (None, "workdir") if answer else self._force:
+                del self._traces[trace]
+
+    def _ask(self, link: Link, trace: Trace) -> Future[Message]:
+        return link.call(
+            "cleaning.clean_attempt" if trace.state_root else "cleaning.clean_project",
+            name=trace.name,
+            root=trace.state_root,
+            workdirs=[] if trace.state_root else self._workdirs,
+            force=self._force,
+            patience=FILE_PATIENCE,
+        )
+
+    def _warn(self, text: str) -> None:
+        self._result.notes.append(Note("warning", "", text))
+
+
+def _wait_for_lock(folder: JobFolder) -> int:
+    deadline = time.monotonic() + _CONTROLLER_PATIENCE
+    while (lock := folder.try_lock()) is None:
+        if time.monotonic() > deadline:
+            raise FanoutError(f"the controller of job {folder.id} is still at work", "try again in a while")
+        time.sleep(0.02)
+    return lock
+
+
+def _project_of(folder: JobFolder) -> str | None:
+    """The project that a job runs a snapshot of, or may yet."""
+    if (snapshot := load_snapshot(folder.code)) and snapshot.files:
+        return snapshot.project
+    with contextlib.suppress(UsageError):
+        if not folder.has_ended and not fold(folder.id, read_events(folder.events)).attempts:
+            return project_name(load_request(folder).spec.directory)
+    return None
+
+
+def _given_workdirs(folder: JobFolder) -> set[str]:
+    attempts = fold(folder.id, read_events(folder.events)).attempts
+    return {node.workdir for attempt in attempts for node in attempt.nodes.values() if not node.project}

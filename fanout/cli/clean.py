@@ -1,0 +1,33 @@
+"""`fanout clean`."""
+
+from __future__ import annotations
+
+import click
+
+from fanout.api.clean import clean
+from fanout.cli import exit_status, wording
+from fanout.cli.arguments import jobs_argument
+from fanout.cli.problems import problem_lines, show_lines, show_notes
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import say
+
+
+@click.command("clean")
+@jobs_argument
+@click.option(
+    "--force", is_flag=True, help="Also delete what they wrote, and give up on nodes that are gone."
+)
+def command(references: tuple[str, ...], force: bool) -> int:
+    """Remove JOB, or all ended jobs: their logs and state here, and the code that was sent to the nodes.
+
+    What they wrote on the nodes stays, unless you add --force.
+    """
+    cleaned = clean(references, force=force, prompter=prompter())
+    say(f"fanout: removed {wording.counted(len(cleaned.removed), 'job')}")
+    show_notes(cleaned.notes)
+    if not cleaned.problems:
+        return 0
+    sequel = "will not be tried again" if force else "will be tried again by the next clean; --force gives up"
+    say(f"fanout: these nodes were not cleaned, and {sequel}", "red")
+    show_lines(problem_lines(cleaned.problems))
+    return exit_status.NODE_TROUBLE

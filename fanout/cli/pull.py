@@ -1,0 +1,49 @@
+"""`fanout pull`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from fanout.api.pull import pull
+from fanout.cli import wording
+from fanout.cli.job_view import progress_text
+from fanout.cli.prompts import prompter
+from fanout.cli.screen import live_area, say, show
+from fanout.errors import NodeError, UsageError
+from fanout.store.home import find_job
+
+
+@click.command("pull")
+@click.argument("words", metavar="[JOB] PATH", nargs=-1)
+@click.option("--to", metavar="DIR", type=click.Path(path_type=Path), default=".", help="Instead of here.")
+@click.option("--host", "hosts", metavar="HOST", multiple=True, help="Only from this node. May be repeated.")
+@click.option("--force", is_flag=True, help="Overwrite files here that differ.")
+def command(words: tuple[str, ...], to: Path, hosts: tuple[str, ...], force: bool) -> None:
+    """Fetch what JOB, or the newest job, wrote at PATH: a file, a folder or a quoted pattern.
+
+    A file that is equal on all nodes that have it arrives once. Others go into a folder for each host.
+    """
+    if len(words) not in (1, 2) or not words[-1]:
+        raise UsageError("pull takes one path", "write fanout pull [JOB] PATH, with a pattern in quotes")
+    pulled = pull(
+        find_job(words[0] if len(words) == 2 else None),
+        words[-1],
+        to.expanduser(),
+        hosts=hosts,
+        force=force,
+        prompter=prompter(),
+        report=lambda step: live_area.draw([progress_text(step, with_bar=True)]),
+    )
+    for path in pulled.fetched:
+        show(str(path))
+    size = wording.size(sum(pulled.fetched.values()))
+    parts = [f"fetched {wording.counted(len(pulled.fetched), 'file')} ({size})"]
+    if pulled.already_here:
+        parts.append(f"{len(pulled.already_here):,} already here")
+    if pulled.per_host:
+        parts.append(f"{len(pulled.per_host):,} in a folder for each host, since the nodes' copies differ")
+    say(f"fanout: {'; '.join(parts)}")
+    if pulled.problems:
+        raise NodeError("not everything could be fetched", pulled.problems)

@@ -1,0 +1,83 @@
+"""What jobs leave on nodes. The list of these outlives the jobs, so that a later clean can finish."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from fanout.agent.folders import attempt_name
+from fanout.control.request import JobRequest
+from fanout.control.state import JobState
+from fanout.hosts.host import Host
+from fanout.store.home import private_folder
+from fanout.store.job_folder import JobFolder, read_json, write_json
+from fanout.store.snapshots import load_snapshot
+from fanout.transport.base import SshOptions
+
+
+@dataclass(frozen=True)
+class Route:
+    """Hosts with equal routes can share a fleet."""
+
+    ssh: SshOptions | None
+    pythons: tuple[str | None, ...]
+    user: str | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    route: Route
+    host: Host
+    name: str
+    state_root: str | None = None
+    """With it, `name` is an attempt's folder. Without, a project."""
+
+
+Traces = dict[Trace, list[str]]
+"""With the ids and names of the jobs that left each."""
+
+
+def traces_of(folder: JobFolder, request: JobRequest, state: JobState) -> Iterator[Trace]:
+    spec = request.spec
+
+    def trace(host: Host, name: str, state_root: str | None = None) -> Trace:
+        route = Route(request.ssh, (spec.python, spec.head_python), host.user)
+        return Trace(route, Host(host.name, host.user, host.port, python=host.python), name, state_root)
+
+    for attempt in state.attempts:
+        for node in attempt.nodes.values():
+            yield trace(node.host, attempt_name(state.id, node.index, attempt.number), node.state_root)
+            if node.project:
+                yield trace(node.host, node.project)
+    # A launch may fail after the project has reached some nodes.
+    if not state.attempts and (snapshot := load_snapshot(folder.code)) and snapshot.files:
+        yield from (trace(spec.hosts[node], snapshot.project) for node in spec.started_nodes)
+
+
+def by_route(traces: Iterable[Trace]) -> dict[Route, list[Trace]]:
+    """One route for each way of logging in, so that a password is asked for as seldom as possible."""
+    groups: dict[Route, list[Trace]] = {}
+    for trace in traces:
+        groups.setdefault(replace(trace.route, pythons=()), []).append(trace)
+    return {
+        replace(route, pythons=tuple(dict.fromkeys(p for one in own for p in one.route.pythons))): own
+        for route, own in groups.items()
+    }
+
+
+@contextlib.contextmanager
+def remembered_traces() -> Iterator[Traces]:
+    """For one process at a time. Changes are saved, also after an error."""
+    folder = private_folder("traces")
+    with (folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        saved = read_json(folder / "traces.json") or []
+        traces = dict(msgspec.convert(saved, list[tuple[Trace, list[str]]]))
+        try:
+            yield traces
+        finally:
+            write_json(folder / "traces.json", msgspec.to_builtins(list(traces.items())))

@@ -1,0 +1,107 @@
+"""`fanout clean`."""
+
+import json
+import os
+
+import pytest
+
+from fanout.agent.cleaning import clean_attempt
+from tests.clusters.rig import files_on, lasting_folder, printed, send, shell, write
+from tests.harness.jobs import detach
+
+
+def job_ids(head):
+    return [job["id"] for job in json.loads(head.run("ps", "--json").stdout)]
+
+
+def stored(head):
+    return sorted(path.read_text() for path in head.fanout_home.glob("contents/*"))
+
+
+@pytest.mark.agent
+def test_what_a_job_wrote_goes_only_with_force(head, cluster):
+    node = cluster.nodes[0]
+    write(head.project, {"train.py": "code", "pkg/lib.py": "more", "notes": "head"})
+    text = "echo 1 > pkg/model; echo node > notes; ln -s ~/data link; touch {job_dir}/mine; echo {job_dir}"
+    node.run("mkdir data; touch data/x")
+    result = send(head, cluster.hostfile(""), "--name", "job", "--template", *shell(text))
+    folder, (job_dir,) = lasting_folder(result), printed(result)
+
+    told = head.run("clean").stderr
+    assert "removed 1 job" in told and f"still in {folder};" in told and f"still in {job_dir};" in told
+    assert os.listdir(head.fanout_home / "jobs") == []
+    assert (files_on(node, folder), files_on(node, job_dir)) == (["link", "notes", "pkg/model"], ["mine"])
+    assert not [name for name in files_on(node, "fanout/.state") if "contents" in name]
+
+    head.run("clean", "job", "--force")
+    node.run(f"test ! -e {folder} -a ! -e {job_dir} -a -e data/x")
+    node.stop_sshd()
+    assert head.run("clean").stderr == "fanout: removed 0 jobs\n"
+    assert "there is no job 'job'" in head.run("clean", "job", status=2).stderr
+
+
+def test_a_running_job_and_its_project_are_untouched(head, cluster):
+    hosts, node = cluster.hostfile(""), cluster.nodes[0]
+    write(head.project, {"a.py": "first", "b.py": "recent"})
+    folder = lasting_folder(send(head, hosts, *shell("touch model")))
+    write(head.project, {"a.py": "second", "b.py": "second"})
+    running = detach(head, "-H", hosts, "--sync", "always", *shell("exec sleep 1000"))
+    for path in head.fanout_home.glob("contents/*"):
+        if path.read_text() != "recent":
+            os.utime(path, (0, 0))
+
+    assert f"job {running} is running" in head.run("clean", running, status=2).stderr
+    assert f"job {running} uses that project" in head.run("clean", "--force").stderr
+    assert job_ids(head) == [running]
+    assert files_on(node, folder) == ["a.py", "b.py", "model"]
+    assert stored(head) == ["recent", "second"]
+    head.run("kill")
+    head.run("clean")
+    assert (files_on(node, folder), stored(head)) == (["model"], ["recent"])
+
+
+def test_force_spares_directories_that_jobs_were_given(head, cluster):
+    hosts, node = cluster.hostfile(""), cluster.nodes[0]
+    write(head.project, {"a.py": ""})
+    head.run("run", "-H", hosts, *shell("touch model"))
+    folder = lasting_folder(send(head, hosts, *shell("true")))
+    head.run("run", "-H", hosts, "--workdir", folder, *shell("touch given"))
+    assert "removed 3 jobs" in head.run("clean", "--force").stderr
+    assert sorted(os.listdir(head.project)) == ["a.py", "model"]
+    assert files_on(node, folder) == ["a.py", "given", "model"]
+
+
+def test_a_node_that_is_down_is_named_and_tried_again_until_force(head, cluster):
+    first, second = cluster.nodes[:2]
+    write(head.project, {"a.py": ""})
+    send(head, cluster.hostfile("", ""), *shell("true"))
+    first.stop_sshd()
+    second.stop_sshd()
+    assert "will be tried again" in head.run("clean", status=125).stderr
+    assert job_ids(head) == []
+    first.start_sshd()
+    told = head.run("clean", "--force", status=125).stderr
+    assert "will not be tried again" in told and second.label in told and first.label not in told
+    assert first.run("ls fanout").stdout == ""
+    head.run("clean")
+
+
+@pytest.mark.separate_hosts
+def test_a_job_whose_node_never_came_back_needs_force(head, cluster):
+    node = cluster.nodes[0]
+    job = detach(head, "-H", cluster.hostfile(""), "--node-timeout", "1", *shell("exec sleep 1000"))
+    node.stop_sshd()
+    head.run("wait", status=125)
+    assert f"job {job} is kept, since its end on {node.label} is unknown" in head.run("clean").stderr
+    assert "may be left on" in head.run("clean", "--force", status=125).stderr
+    assert job_ids(head) == []
+    node.end_all(node.processes)
+
+
+def test_a_marker_against_a_late_start_goes_once_it_is_old(tmp_path):
+    write(tmp_path, {"job.0.0/never-started": ""})
+    request = {"root": str(tmp_path), "name": "job.0.0", "force": False}
+    assert clean_attempt(request, b"")["kept"] == "recent"
+    os.utime(tmp_path / "job.0.0/never-started", (0, 0))
+    assert clean_attempt(request, b"")["kept"] is None
+    assert os.listdir(tmp_path) == []
