@@ -89,8 +89,9 @@ class Call:
             _reset(self._socket)
 
     def _hear(self) -> None:
-        if not self._token:
-            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # A firewall's quick refusal may be only a soft error, which recv does not report.
+        code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code or not self._token:
             self.settle(os.strerror(code) if code else "")
             return
         try:
