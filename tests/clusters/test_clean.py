@@ -89,7 +89,7 @@ def test_a_node_that_is_down_is_named_and_tried_again_until_force(head, cluster)
 @pytest.mark.separate_hosts
 def test_a_job_whose_node_never_came_back_needs_force(head, cluster):
     node = cluster.nodes[0]
-    job = detach(head, "-H", cluster.hostfile(""), "--node-timeout", "1", *shell("exec sleep 1000"))
+    job = detach(head, "-H", cluster.hostfile("", ""), "--node-timeout", "1", *shell("exec sleep 1000"))
     node.stop_sshd()
     head.run("wait", status=125)
     assert f"job {job} is kept, since its end on {node.label} is unknown" in head.run("clean").stderr

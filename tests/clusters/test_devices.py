@@ -1,0 +1,190 @@
+"""Which devices and CPUs each rank gets."""
+
+from dataclasses import replace
+
+import pytest
+
+from fanout.agent.gpus import parse_gpus, parse_mig, parse_users
+from fanout.hosts.host import Host
+from fanout.plan.facts import Gpu, GpuUser, NodeFacts
+from fanout.plan.model import Unfit
+from fanout.plan.placement import place
+from fanout.plan.spec import Command, Devices, JobSpec
+from tests.clusters.rig import shell, write
+from tests.harness.jobs import report
+
+# Two sockets with hyperthreads. GPU 1 is busy, and GPU 2 is held from another container.
+GPUS = [Gpu(n, f"GPU-{n}a{n}b", "A100", cpus="0-1,4-5" if n < 4 else "2-3,6-7") for n in range(8)]
+GPUS[1] = replace(GPUS[1], used_mib=900, users=(GpuUser(42, "python"),))
+GPUS[2] = replace(GPUS[2], used_mib=900)
+GPUS[7] = replace(GPUS[7], mig=("MIG-7c", "MIG-7d"))
+
+
+def placed(choice=None, *, nproc=None, slots=None, own=None, mask=None, gpus=GPUS, cpus=range(8), **devices):
+    hosts = (Host("a", slots=slots, gpus=own),)
+    spec = JobSpec(
+        Command("script", "x"), hosts, "/", nproc_per_node=nproc, devices=Devices(choice=choice, **devices)
+    )
+    env = {} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
+    return place(spec, 0, [], NodeFacts("", "", "", "", cpus=tuple(cpus), gpus=gpus and tuple(gpus), env=env))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, "0 1 2 3 4 5 6 7"),
+        ({"choice": "all"}, "0 1 2 3 4 5 6 7"),
+        ({"choice": "6,3-4"}, "6 3 4"),
+        ({"choice": "GPU-5a,0"}, "5 0"),
+        ({"choice": "MIG-7c,MIG-7d"}, "MIG-7c MIG-7d"),
+        ({"choice": "free:3"}, "0 3 4"),
+        ({"choice": "none", "slots": 2}, "- -"),
+        ({"choice": "0-3", "own": "6-7"}, "6 7"),
+        ({"choice": "4-7", "slots": 2}, "4 5"),
+        ({"choice": "4-5", "slots": 8}, "4 5"),
+        ({"choice": "4-7", "slots": 1, "nproc": 3}, "4 5 6"),
+        ({"slots": 2}, "0 1"),
+        ({"choice": "3-7", "per_process": 2}, "3+4 5+6"),
+        ({"gpus": None}, "-"),
+        ({"gpus": None, "slots": 3}, "- - -"),
+        ({"mask": "5,3"}, "5 3"),
+        ({"mask": "GPU-6a", "choice": "all"}, "6"),
+        ({"mask": "1,5,6", "choice": "free:1"}, "5"),
+        ({"mask": "4,-1,5"}, "4"),
+        ({"mask": ""}, "-"),
+        ({"mask": "4", "nproc": 2}, "4 4"),
+        ({"gpus": None, "choice": "8-9", "check": False}, "8 9"),
+        ({"gpus": None, "choice": "2,3", "kind": "xpu"}, "2 3"),
+    ],
+)
+def test_the_devices_of_each_process(given, expected):
+    placement = placed(**given)
+    ids = [[placement.chosen.ids[at] for at in slot.positions] for slot in placement.slots]
+    assert " ".join("+".join(own) or "-" for own in ids) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"choice": "7-9"}, r"no GPU 8-9 \(nvidia-smi lists 0-7\)"),
+        ({"choice": "0,GPU-0a"}, "named twice"),
+        ({"choice": "free:7"}, "7 idle GPUs are needed, and there are 6"),
+        ({"choice": "0", "gpus": None}, "no nvidia-smi"),
+        ({"choice": "0-1", "nproc": 3}, "3 processes need 3 devices"),
+        ({"choice": "0", "per_process": 2}, "--gpus-per-proc is 2"),
+        ({"choice": "3-4", "mask": "4,5"}, "GPU 3 is hidden by CUDA_VISIBLE_DEVICES=4,5"),
+        ({"choice": "3", "mask": "4,5", "check": False}, "GPU 3 is hidden"),
+        ({"choice": "7", "mask": "MIG-7c"}, "GPU 7 is hidden"),
+        ({"choice": "all", "mask": ""}, "no GPU is visible"),
+        ({"choice": "0", "mask": "0", "gpus": [GPUS[0], replace(GPUS[1], name="T4")]}, "the GPUs differ"),
+        ({"choice": "all", "kind": "xpu"}, "cannot list XPUs"),
+    ],
+)
+def test_a_choice_that_cannot_be_met(given, message):
+    with pytest.raises(Unfit, match=message):
+        placed(**given)
+
+
+def test_busy_and_idle_devices_are_mentioned():
+    assert [note.text for note in placed("1-4", nproc=2).notes] == [
+        "GPU 1 is in use by python (pid 42), 900 MiB",
+        "GPU 2 is in use by a process that nvidia-smi cannot name, 900 MiB",
+        "no process gets GPU 3-4",
+    ]
+
+
+def test_each_rank_gets_the_usable_cpus_nearest_its_gpus():
+    def cpus(choice, **more):
+        return [slot.cpus for slot in placed(choice, bind_numa=True, **more).slots]
+
+    assert cpus("4,0") == [(2, 3, 6, 7), (0, 1, 4, 5)]
+    assert cpus("3-4", per_process=2) == [tuple(range(8))]
+    assert cpus("0,4", cpus=[0, 5]) == [(0, 5), ()]
+    assert "not pinned" in placed("4", cpus=[0], bind_numa=True).notes[0].text
+
+
+def test_nvidia_smis_odd_cells():
+    rows = "0, GPU-a, 00000000:3B:00.0, [N/A], Odd, Name\n1, GPU-b, 00010000:00:00.0, 3, T4\n"
+    assert [tuple(gpu.values()) for gpu in parse_gpus(rows)] == [
+        (0, "GPU-a", "0000:3b:00.0", None, "Odd, Name"),
+        (1, "GPU-b", "10000:00:00.0", 3, "T4"),
+    ]
+    assert parse_users("GPU-a, 7, [N/A], /a,b\n") == {"GPU-a": [{"pid": 7, "used_mib": None, "name": "/a,b"}]}
+    listing = (
+        "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb     Device  0: (UUID: MIG-c)\nGPU 1: A100 (UUID: GPU-b)\n"
+    )
+    assert parse_mig(listing) == {"GPU-a": ["MIG-c"], "GPU-b": []}
+
+
+def seen(ranks, *names):
+    return [" ".join(rank["env"].get(name, "unset") for name in names) for rank in ranks]
+
+
+@pytest.mark.agent
+def test_ranks_index_into_their_nodes_chosen_gpus(head, cluster):
+    for node in cluster.nodes[:2]:
+        node.set_gpus(8)
+    hosts = cluster.hostfile("", f"gpus={cluster.nodes[1].gpu_uuid(2)}")
+    names = ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "FLAGS_selected_gpus", "CUDA_DEVICE_ORDER")
+    ranks = report(head, "-H", hosts, "--gpus", "4-5", env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert seen(ranks, *names) == ["4,5 0 0 PCI_BUS_ID", "4,5 1 1 PCI_BUS_ID", "2 0 0 PCI_BUS_ID"]
+    ranks = report(
+        head, "-H", cluster.hostfile(""), "--gpus", "4-7", "--gpus-per-proc", "2", "--isolate-devices"
+    )
+    assert seen(ranks, "CUDA_VISIBLE_DEVICES", "FLAGS_selected_gpus") == ["4,5 0,1", "6,7 0,1"]
+
+
+def test_gpus_are_checked_on_every_node_unless_told_not_to(head, cluster):
+    few, broken, good = cluster.nodes
+    few.set_gpus(2)
+    broken.break_gpus()
+    good.set_gpus(4)
+    options = ["-H", cluster.hostfile(), "--gpus", "3"]
+    refusal = head.run("run", *options, *shell("touch ran"), status=125).stderr
+    assert f"{few.label}: there is no GPU 3 (nvidia-smi lists 0-1)" in refusal
+    assert f"{broken.label}: nvidia-smi failed\n    | NVIDIA-SMI has failed" in refusal
+    assert good.label not in refusal and not (head.project / "ran").exists()
+    assert seen(report(head, *options, "--no-device-check"), "CUDA_VISIBLE_DEVICES") == ["3"] * 3
+
+
+def test_a_busy_gpu_is_named_or_passed_over(head):
+    head.set_gpus(3, busy={0: (4242, "python", 4000)})
+    warning = head.run("run", "--gpus", "0", *shell("true")).stderr
+    assert "warning: localhost: GPU 0 is in use by python (pid 4242)" in warning
+    assert seen(report(head, "--gpus", "free:2"), "CUDA_VISIBLE_DEVICES") == ["1,2"] * 2
+
+
+def test_a_preset_mask_is_never_widened(head, cluster):
+    head.set_gpus(4)
+    mask = {"CUDA_VISIBLE_DEVICES": "3,1"}
+    assert seen(report(head, "--gpus", "all", env=mask), "CUDA_VISIBLE_DEVICES") == ["3,1"] * 2
+    cluster.nodes[0].set_gpus(4)
+    on_node = ["-H", cluster.hostfile(""), "--setup", "export CUDA_VISIBLE_DEVICES=2"]
+    assert "GPU 0 is hidden" in head.run("run", *on_node, "--gpus", "0", "report.py", status=125).stderr
+
+
+@pytest.mark.separate_hosts
+def test_a_mask_from_the_nodes_login_counts(head, cluster):
+    cluster.nodes[0].set_gpus(4)
+    cluster.nodes[0].run("echo 'export CUDA_VISIBLE_DEVICES=2' > .bashrc")
+    assert seen(report(head, "-H", cluster.hostfile("")), "CUDA_VISIBLE_DEVICES") == ["2"]
+
+
+def test_xpus_and_a_machine_with_a_driver_but_no_gpu(head):
+    head.set_gpus(0)
+    assert seen(report(head), "CUDA_VISIBLE_DEVICES") == ["unset"]
+    ranks = report(head, "--xpus", "2,3")
+    assert seen(ranks, "XPU_VISIBLE_DEVICES", "FLAGS_selected_xpus") == ["2,3 0", "2,3 1"]
+
+
+@pytest.mark.agent
+def test_bind_numa_really_pins(head, cluster):
+    hosts = cluster.hostfile("")
+    cpus = report(head, "-H", hosts)[0]["cpus"]
+    if len(cpus) < 2:
+        pytest.skip("needs two processors")
+    near = {"0000:07:00.0": cpus[-1], "0000:0f:00.0": cpus[0]}
+    write(head.project, {f"sys/bus/pci/devices/{bus}/local_cpulist": f"{cpu}\n" for bus, cpu in near.items()})
+    cluster.nodes[0].set_gpus(2)
+    ranks = report(head, "-H", hosts, "--bind", "numa", "-e", f"FANOUT_SYSFS={head.project}/sys")
+    assert [rank["cpus"] for rank in ranks] == [[cpus[-1]], [cpus[0]]]
