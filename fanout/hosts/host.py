@@ -21,6 +21,8 @@ class Host:
     servers: int | None = None
     workers: int | None = None
     env: dict[str, str] = field(default_factory=dict, hash=False)
+    may_be_file: bool = field(default=False, compare=False)
+    """The name was all of `-H`, so the user may have meant a hostfile that is missing."""
 
     @property
     def label(self) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import BinaryIO
 
 from fanout.errors import UsageError
@@ -69,7 +70,8 @@ def _read_source(source: str, environ: Mapping[str, str], stdin: BinaryIO | None
         if re.fullmatch(r"\w[\w.,+-]*", source):
             hint += f" If you mean a host of that name, end it with a comma: -H {source},"
         return _read_file(path, hint)
-    return parse_host_text(source, "-H", numbered="\n" in source.strip())
+    hosts = parse_host_text(source, "-H", numbered="\n" in source.strip())
+    return [replace(host, may_be_file=True) if host.name == source else host for host in hosts]
 
 
 def _looks_like_file(source: str) -> bool:

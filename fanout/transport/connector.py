@@ -16,7 +16,7 @@ from fanout.transport.askpass import Askpass
 from fanout.transport.base import ConnectError, Pipe, Prompter, SshOptions
 from fanout.transport.bastions import Router
 from fanout.transport.batch import Batch
-from fanout.transport.faults import Fault, NeedsSystemSsh, UnknownKey, root_cause
+from fanout.transport.faults import Fault, NeedsSystemSsh, UnknownKey, Unresolved, root_cause
 from fanout.transport.openssh.dialer import OpensshDialer
 from fanout.transport.private_folder import PrivateFolder
 from fanout.transport.resolver import Resolver
@@ -119,6 +119,8 @@ class Connector:
     def _outcome(self, host: Host, command: str, batch: Batch) -> Pipe | Fault:
         try:
             return self._open(host, command, batch)
+        except Unresolved as fault:
+            return fault.or_missing_file(host.name) if host.may_be_file else fault
         except Fault as fault:
             return fault
         except Exception as error:

@@ -35,6 +35,14 @@ class Dropped(Fault):
         )
 
 
+class Unresolved(Fault):
+    def or_missing_file(self, name: str) -> Fault:
+        what = f"there is no hostfile {name}, and as a host {self.what}"
+        return Fault(
+            what, self.said, "check the path or the name; a host may need a HostName in your ssh config"
+        )
+
+
 class NeedsSystemSsh(Fault):
     def __init__(self, reason: str, said: str = "", *, needs_login: bool = False) -> None:
         super().__init__(
@@ -88,7 +96,7 @@ def unreachable(said: str, *, through_bastion: bool = False) -> Fault:
         return Fault(f"the connection was refused{where}", said, "check the port, and that sshd runs there")
     if any(word in text for word in ("name", "resolve")):
         hint = "check the spelling, or give it a HostName in your ssh config"
-        return Fault(f"the name does not resolve{where}", said, hint)
+        return Unresolved(f"the name does not resolve{where}", said, hint)
     if "timed out" in text:
         return Fault(f"the connection timed out{where}", said, _TIMEOUT_HINT)
     hint = "check that it is up; if it lies behind a bastion, use --jump"
@@ -111,8 +119,14 @@ def proxy_failed(said: str) -> Fault:
     return Fault("its ProxyCommand failed", said, "check the ProxyCommand in your ssh config")
 
 
-def unknown_key(*, strict: bool = False) -> Fault:
-    why = ", and your ssh config forbids asking" if strict else ""
+def key_not_listed() -> Fault:
+    hint = "add it to known_hosts, or change that setting; --accept-new-host-keys does not override it"
+    what = "its host key is unknown, and your ssh config says StrictHostKeyChecking yes"
+    return Fault(what, hint=hint, needs_login=True)
+
+
+def unknown_key(*, may_ask: bool = True) -> Fault:
+    why = "" if may_ask else ", and your ssh config forbids asking"
     hint = "add it to known_hosts, or trust keys on first use with --accept-new-host-keys"
     return Fault(f"its host key is unknown{why}", hint=hint, needs_login=True)
 

@@ -95,9 +95,16 @@ class Settings:
         value = self.get("stricthostkeychecking")
         if value in ("no", "false", "off"):
             return "no"
+        if self.demands_known_key:
+            return "yes"
         if value == "accept-new" or self.options.accept_new_host_keys:
             return "accept-new"
-        return "yes" if value in ("yes", "true") or self.enabled("batchmode") else "ask"
+        return "yes" if self.enabled("batchmode") else "ask"
+
+    @property
+    def demands_known_key(self) -> bool:
+        """No option overrides this, since one may come from a project's fanout.toml."""
+        return self.get("stricthostkeychecking") in ("yes", "true")
 
     def known_hosts_files(self, scope: Literal["user", "global"]) -> list[str]:
         value = self.get(f"{scope}knownhostsfile")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.clusters.rig import shell, write
+from tests.clusters.rig import printed, shell, write
 from tests.harness.jobs import lines_by_rank, plan, report
 
 both_transports = pytest.mark.parametrize("transport", ["fabric", "openssh"])
@@ -58,6 +58,55 @@ def test_noisy_logins_and_other_shells_change_nothing(head, cluster, transport):
     expected = {rank: [f"{user} ['!x\\n$y', ''] a'b\" $c!"] for rank, user in enumerate(users)}
     assert lines_by_rank(result.stdout) == expected
     assert "Welcome" not in result.stderr and "command not found" not in result.stderr
+
+
+@both_transports
+def test_flags_alone_lead_through_a_bastion(head, make_cluster, transport):
+    cluster = make_cluster(1, bastion=True)
+    (node,) = cluster.nodes
+    key = head.key.rename(head.home / "other key")
+    known = f"UserKnownHostsFile {head.known_hosts}\nGlobalKnownHostsFile /dev/null"
+    write(
+        head.home, {"own": f"{known}\nInclude {head.home}/more", "more": f"Host gpu\nHostName {node.address}"}
+    )
+    run = ["run", "-H", "gpu", "--ssh", transport, "-F", head.home / "own", "-i", key, "--user", "bob"]
+    assert "gpu: the connection was refused" in head.run(*run, *shell("true"), status=125).stderr
+    run += ["--jump", cluster.bastion.entry]
+    assert printed(head.run(*run, *shell("id -un"))) == ["bob"]
+    node.cut_off()
+    refusal = head.run(*run, "--connect-timeout", "2", *shell("true"), status=125).stderr
+    assert "gpu: the connection timed out after 2 s" in refusal
+
+
+@both_transports
+def test_a_lone_word_that_is_neither_file_nor_host(head, transport):
+    # Too long for DNS, so no query is sent.
+    head.configure_ssh(f"Host cluster\n  HostName {'n' * 70}")
+    as_word, as_list = (
+        head.run("run", "-H", hosts, "--ssh", transport, *shell("true"), status=125).stderr
+        for hosts in ("cluster", "cluster,")
+    )
+    assert "there is no hostfile cluster, and as a host the name does not resolve" in as_word
+    assert "cluster: the name does not resolve" in as_list
+
+
+def test_each_host_has_its_own_user_python_and_address(head, make_cluster):
+    cluster = make_cluster(2, networks=2)
+    first, second = cluster.nodes
+    second.run("python3 -m venv --without-pip env", "bob")
+    lines = [
+        f"{first.entry}\tSLOTS = 2 interface={first.interfaces[0]}  # the big one",
+        f"{second.address}\xa0user=bob python=~/env/bin/python addr={second.address} env.NOTE='a # b'",
+    ]
+    write(head.project, {"hosts.txt": "\r\n".join(lines).encode("utf-16")})
+    ranks = report(head, "-H", "hosts.txt")
+    assert [(rank["env"]["USER"], rank["env"].get("NOTE")) for rank in ranks] == [
+        ("alice", None),
+        ("alice", None),
+        ("bob", "a # b"),
+    ]
+    assert ranks[2]["python"] == "/home/bob/env/bin/python"
+    assert [node["address"] for node in ranks[0]["tables"]["nodes"]] == [first.address, second.address]
 
 
 def test_64_nodes_start_behind_one_stock_bastion(head, make_cluster):

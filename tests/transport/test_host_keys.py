@@ -66,11 +66,12 @@ def test_a_yes_holds_only_for_the_key_that_was_shown(rig, transport):
     ("setting", "flag", "accepted"),
     [
         ("StrictHostKeyChecking ask", True, True),
-        ("StrictHostKeyChecking yes", True, True),
+        ("StrictHostKeyChecking yes", True, False),
         ("StrictHostKeyChecking yes", False, False),
         ("StrictHostKeyChecking accept-new", False, True),
         ("StrictHostKeyChecking no", False, True),
         ("BatchMode yes", False, False),
+        ("BatchMode yes", True, True),
     ],
 )
 def test_the_policy_for_unknown_keys(rig, transport, setting, flag, accepted):
@@ -80,7 +81,9 @@ def test_the_policy_for_unknown_keys(rig, transport, setting, flag, accepted):
     if accepted:
         assert_works(result)
     else:
-        assert "--accept-new-host-keys" in problem_of(result, needs_login=True).hint
+        problem = problem_of(result, needs_login=True)
+        assert "--accept-new-host-keys" in problem.hint
+        assert (setting in problem.what) == ("not override" in problem.hint) == setting.startswith("Strict")
     assert (user.questions, ssh_knows(rig, server)) == ([], accepted)
 
 

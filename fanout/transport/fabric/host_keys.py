@@ -54,7 +54,7 @@ class HostKeyCheck:
             old = next((entry for entry in self._keys if entry.kind == kind), self._keys[-1])
             raise faults.changed_key(self._name, fingerprint(blob), old.file, old.line)
         if policy == "yes":
-            raise faults.unknown_key(strict=True)
+            raise faults.key_not_listed() if settings.demands_known_key else faults.unknown_key(may_ask=False)
         unknown = UnknownKey(self._name, key.algorithm_name, fingerprint(blob))
         if policy == "ask" and not self._user.trusts(unknown):
             raise unknown

@@ -63,8 +63,10 @@ def _host_key_fault(stderr: str) -> Fault | None:
         return faults.changed_key(match["name"], match["print"], match["file"], int(match["line"]))
     if "Host key verification failed" not in stderr and "host key check failure" not in stderr:
         return None
-    if "you have requested strict checking" in stderr or stderr == "Host key verification failed.":
-        return faults.unknown_key(strict=True)
+    if "you have requested strict checking" in stderr:
+        return faults.key_not_listed()
+    if stderr == "Host key verification failed.":
+        return faults.unknown_key(may_ask=False)
     hint = "check its entry in known_hosts"
     return Fault("its host key could not be verified", stderr, hint, needs_login=True)
 
