@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from fanout.api.defaults import Default
 from fanout.api.files import read_text_file
 from fanout.api.options import Options
 from fanout.errors import UsageError
@@ -41,7 +42,7 @@ def _matching(patterns: tuple[str, ...], environ: Mapping[str, str]) -> dict[str
 
 
 def _from_word(word: str, environ: Mapping[str, str]) -> dict[str, str]:
-    name, equals, value = word.partition("=")
+    name, equals, value = str(word).partition("=")
     if not equals and re.search(r"[*?\[]", name):
         if not re.search(r"[A-Za-z]", name):
             raise UsageError(
@@ -53,6 +54,8 @@ def _from_word(word: str, environ: Mapping[str, str]) -> dict[str, str]:
         raise UsageError("-e takes NAME, NAME=VALUE or a pattern, and one of its names is none of these")
     if not equals and name not in environ:
         raise UsageError(f"-e {name}: that variable is not set here", f"export it, or write -e {name}=VALUE")
+    if equals and isinstance(word, Default):
+        return {name: value}
     return {name: _as_nodes_read(value if equals else environ[name])}
 
 
@@ -100,10 +103,11 @@ def collect_variables(options: Options, environ: Mapping[str, str], *, is_remote
     )
     for path in filter(os.path.isfile, usual) if is_remote else ():
         variables.update(read_env_file(path, environ, is_deepspeeds=True))
-    for path in options.env_file:
-        variables.update(read_env_file(path, environ))
-    for word in options.env:
-        variables.update(_from_word(word, environ))
+    for are_defaults in (True, False):
+        for path in (one for one in options.env_file if isinstance(one, Default) == are_defaults):
+            variables.update(read_env_file(path, environ))
+        for word in (one for one in options.env if isinstance(one, Default) == are_defaults):
+            variables.update(_from_word(word, environ))
     for name, value in variables.items():
         if len(name) + len(value.encode("utf-8", "surrogateescape")) > LONGEST_VARIABLE:
             raise UsageError(
