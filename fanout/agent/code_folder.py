@@ -90,7 +90,7 @@ class CodeFolder:
         names = {file["path"] for file in foreign}
         wanted = {file["path"]: file for file in files if file["path"] not in names}
 
-        os.makedirs(self.path, exist_ok=True)
+        os.makedirs(self.path, 0o700, exist_ok=True)
         for name, file in list(placed.items()):
             if any(wanted.get(name, {}).get(key) != file[key] for key in ("hash", "link", "is_executable")):
                 self._remove(name)
@@ -109,7 +109,7 @@ class CodeFolder:
         code_folders = {parent for name in (*theirs, *ours) for parent in _parents(name)}
 
         def link(folder: str) -> None:
-            os.makedirs(self._at(folder), exist_ok=True)
+            os.makedirs(self._at(folder), 0o700, exist_ok=True)
             for name in lasting._names_in(folder):
                 if name in code_folders and _is_folder(lasting._at(name)):
                     link(name)

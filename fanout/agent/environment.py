@@ -62,13 +62,18 @@ def _setup_script(setup: str, names: list[str], workdir: str | None) -> str:
             *(f'export {name}="$FANOUT_SET_{name}"; unset FANOUT_SET_{name}' for name in names),
             f"cd -- {shlex.quote(workdir)}" if workdir else "",
             _DEFINE_CONDA,
+            "fanout_earlier_path=$PATH",
             f"eval {shlex.quote(setup)} || exit",
-            f"printf '{_END}'; command -p cat /proc/self/environ; printf '{_END}'",
+            f"printf '{_END}%s{_END}' \"$fanout_earlier_path\"",
+            f"command -p cat /proc/self/environ; printf '{_END}'",
         ]
     )
 
 
-def run_setup(setup: str, variables: dict[str, str], workdir: str | None, head: int) -> dict[str, str]:
+def run_setup(
+    setup: str, variables: dict[str, str], workdir: str | None, head: int
+) -> tuple[dict[str, str], str]:
+    """The variables that it leaves, and the PATH that it began with."""
     from fanout.agent.programs import run_program
 
     session = session_environment()
@@ -94,7 +99,7 @@ def run_setup(setup: str, variables: dict[str, str], workdir: str | None, head: 
             break
 
     printed, *rest = outcome.stdout.rpartition(_BEGIN)[2].split(_END)
-    if len(rest) < 2:
+    if len(rest) < 3:
         complaints = outcome.stderr.rpartition(_BEGIN)[2].splitlines()
         said = [line for line in printed.splitlines() + complaints if line not in ("logout", "exit")]
         if outcome.code is None:
@@ -102,4 +107,5 @@ def run_setup(setup: str, variables: dict[str, str], workdir: str | None, head: 
         else:
             what = f"--setup ended with status {outcome.code}"
         raise Refusal(what, "\n".join(said[-20:]), "it runs in bash, and must come to its end with status 0")
-    return {name: value for name, value in _parse(rest[0]).items() if name not in _SHELL_BOOKKEEPING}
+    left = {name: value for name, value in _parse(rest[1]).items() if name not in _SHELL_BOOKKEEPING}
+    return left, rest[0]

@@ -18,14 +18,17 @@ def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
     root, complaints = find_root()
     workdir = os.path.abspath(os.path.expanduser(request["workdir"]))
     has_workdir = os.path.isdir(workdir) and os.access(workdir, os.X_OK)
-    if request["setup"]:
-        environment = run_setup(request["setup"], request["env"], workdir if has_workdir else None, head)
+    setup = request["setup"]
+    if setup:
+        environment, earlier_path = run_setup(setup, request["env"], workdir if has_workdir else None, head)
     else:
         environment = {**session_environment(), **request["env"]}
     search_path = environment.get("PATH", os.defpath)
 
-    pythons = (find_program(name, search_path, workdir) for name in request["pythons"])
-    python = next(filter(None, pythons), None)
+    names = request["pythons"]
+    if setup and not request.get("is_python_named"):
+        names = [*_pythons_chosen_by(setup, earlier_path, search_path, workdir), *names]
+    python = next(filter(None, (find_program(name, search_path, workdir) for name in names)), None)
     if python and request.get("requires"):
         from fanout.agent.requirements import check_interpreter
 
@@ -42,7 +45,6 @@ def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
     facts = {
         "network_stack": f"{boot_id()} {_link('/proc/self/ns/net')}",
         "state_root": root,
-        "warnings": [f"{complaint}, so fanout keeps its state in {root}" for complaint in complaints],
         "cpus": sorted(os.sched_getaffinity(0)),
         "cores": _count_cores(),
         "interfaces": find_interfaces() if request["wants_interfaces"] else [],
@@ -55,6 +57,8 @@ def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
         "env": {name: environment[name] for name in request["report"] if name in environment},
         **_gpu_facts(request, environment, head),
     }
+    moved = [f"{complaint}, so fanout keeps its state in {root}" for complaint in complaints]
+    facts["warnings"] = [*moved, *facts.get("warnings", ())]
     return facts, environment
 
 
@@ -66,6 +70,16 @@ def find_program(name: str, search_path: str, workdir: str) -> str | None:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return os.path.abspath(path)
     return None
+
+
+def _pythons_chosen_by(setup: str, path_before: str, path_after: str, workdir: str) -> list[str]:
+    """Activating what the login has activated already changes nothing, but is a choice all the same."""
+    return [
+        name
+        for name in ("python", "python3")
+        if "activate" in setup
+        or find_program(name, path_before, workdir) != find_program(name, path_after, workdir)
+    ]
 
 
 def _link(path: str) -> str:
@@ -97,7 +111,7 @@ def _gpu_facts(request: Message, environment: dict[str, str], head: int) -> Mess
 
     with_mig = request["wants_mig"] or "MIG-" in environment.get("CUDA_VISIBLE_DEVICES", "")
     try:
-        return {"gpus": find_gpus(tool, environment, head, with_mig), "gpu_failure": ""}
+        return find_gpus(tool, environment, head, with_mig)
     except Refusal as refusal:
         return {"gpus": None, "gpu_failure": refusal.said or refusal.what}
     except OSError as error:

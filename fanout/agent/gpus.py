@@ -11,23 +11,25 @@ from fanout.agent.refusal import Refusal
 
 # Without persistence mode the first call wakes every GPU, at several seconds each.
 _TIMEOUT = 60.0
-# nvidia-smi's status for "No devices were found".
-_NOT_FOUND = 6
+# nvidia-smi's statuses for "No devices were found", and for a corrupted infoROM, which stops no GPU.
+_HARMLESS = (0, 6, 14)
+# The other GPUs are listed, maybe with status 0. But CUDA numbers them differently, if it starts at all.
+_LOST = re.compile(r"^Unable to determine the device handle.*", re.M)
 
 
-def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool) -> list[Message]:
+def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool) -> Message:
     def ask(*arguments: str) -> str:
         outcome = run_program([tool, *arguments], environment, _TIMEOUT, head)
         if outcome.code is None:
             raise Refusal(f"nvidia-smi gave no answer in {_TIMEOUT:.0f} s")
-        if outcome.code == _NOT_FOUND:
-            return ""
-        if outcome.code:
-            raise Refusal("nvidia-smi failed", (outcome.stdout + outcome.stderr).strip())
+        said = f"{outcome.stdout}\n{outcome.stderr}".strip()
+        if (lost := _LOST.findall(said)) or outcome.code not in _HARMLESS:
+            raise Refusal("nvidia-smi failed", "\n".join(lost) or said)
         return outcome.stdout
 
     as_csv = "--format=csv,noheader,nounits"
-    gpus = parse_gpus(ask("--query-gpu=index,uuid,pci.bus_id,memory.used,name", as_csv))
+    listing = ask("--query-gpu=index,uuid,pci.bus_id,memory.used,name", as_csv)
+    gpus = parse_gpus(listing)
     try:
         users = parse_users(ask("--query-compute-apps=gpu_uuid,pid,used_memory,process_name", as_csv))
     except Refusal:
@@ -38,7 +40,8 @@ def find_gpus(tool: str, environment: dict[str, str], head: int, with_mig: bool)
         gpu["users"] = users.get(gpu["uuid"], [])
         gpu["mig"] = slices.get(gpu["uuid"], [])
         gpu["cpus"] = read_text(f"{sysfs}/bus/pci/devices/{gpu.pop('bus')}/local_cpulist")
-    return gpus
+    warnings = re.findall(r"^WARNING: (.*)", listing, re.M)
+    return {"gpus": gpus, "warnings": [f"nvidia-smi: {text}" for text in warnings]}
 
 
 def _rows(text: str, columns: int) -> list[list[str]]:

@@ -18,11 +18,12 @@ from fanout.errors import Problem
 from fanout.plan.facts import NodeFacts
 from fanout.plan.model import Note
 from fanout.plan.spec import JobSpec
-from fanout.store.project import ProjectFile, list_project
+from fanout.store.job_folder import JobFolder
+from fanout.store.project import ProjectFile, edited_since, list_project, unreadable
 from fanout.store.snapshots import Snapshot, load_snapshot, project_name, save_snapshot, take_snapshot
 
 _LARGEST_SETTINGS = 100_000
-_SHARES_THE_HEADS = "the job runs in this very directory, so edits reach it; --sync always runs a copy"
+_SHARES_THE_HEADS = "the job runs in the head's own folder, so edits reach it; --sync always runs a copy"
 
 
 @dataclass
@@ -35,11 +36,12 @@ class Delivery:
 
 
 class CodeDelivery:
-    def __init__(self, spec: JobSpec, saved_at: Path | None, report: Reporter) -> None:
+    def __init__(self, spec: JobSpec, saved_at: Path | None, report: Reporter, *, is_restart: bool) -> None:
         """Without `saved_at` this is a dry run, which sends and stores nothing."""
         self._spec = spec
         self._saved_at = saved_at
         self._report = report
+        self._is_restart = is_restart
         self._program = None if spec.command.kind in ("module", "attachment") else spec.command.target
         self._in_place: dict[int, str] = {}
         self._to_send: list[int] = []
@@ -59,13 +61,12 @@ class CodeDelivery:
                 )
             elif not is_fixed and (spec.sync == "always" or not known.workdir_identity):
                 self._to_send.append(node)
-            elif is_fixed or spec.local_node is not None:
+            elif is_fixed or spec.local_node is not None or known.workdir_identity == own_identity:
                 self._in_place[node] = known.workdir
-            elif known.workdir_identity == own_identity:
-                self._in_place[node] = known.workdir
-                self._notes.append(Note("info", links[node].host, _SHARES_THE_HEADS))
             else:
                 to_compare.append(node)
+        if sharing := [links[n].host for n in self._in_place if facts[n].workdir_identity == own_identity]:
+            self._notes += self._notes_on_sharing(sharing)
         if to_compare:
             problems += self._compare({node: links[node] for node in to_compare}, facts)
 
@@ -76,6 +77,16 @@ class CodeDelivery:
             if self._program and not facts[node].has_program and not self._is_in_project(self._program):
                 problems.append(self._no_program(links[node].host, f"the head's {spec.directory}"))
         return problems
+
+    def _notes_on_sharing(self, hosts: list[str]) -> Iterator[Note]:
+        """For the nodes that run in the head's own directory, where nothing can hold the code still."""
+        if self._is_restart and self._saved_at:
+            launched = JobFolder(self._saved_at.parent).created
+            if edited := edited_since(self._spec.directory, self._program, launched):
+                names = ", ".join(_some(edited, 5))
+                yield Note("warning", "", f"this attempt runs code that was edited after the launch: {names}")
+        elif self._spec.local_node is None:
+            yield from (Note("info", host, _SHARES_THE_HEADS) for host in hosts)
 
     def _is_in_project(self, program: str) -> bool:
         is_path = self._spec.command.kind == "script" or "/" in program
@@ -106,11 +117,14 @@ class CodeDelivery:
     def _hashes_to_compare(self) -> dict[str, str]:
         if not self._snapshot.compared:
             directory = self._spec.directory
-            hashes = {
-                file.path: file.hash or hash_file(os.path.join(directory, file.path))
-                for file in self._snapshot.files or list_project(directory, self._program)
-                if not file.link and (self._is_code(file.path) or _may_be_settings(file))
-            }
+            try:
+                hashes = {
+                    file.path: file.hash or hash_file(os.path.join(directory, file.path))
+                    for file in self._snapshot.files or list_project(directory, self._program)
+                    if not file.link and (self._is_code(file.path) or _may_be_settings(file))
+                }
+            except OSError as error:
+                raise unreadable(error) from None
             self._remember(replace(self._snapshot, compared=hashes))
         return self._snapshot.compared
 

@@ -94,7 +94,7 @@ class _Preparation:
             )
             for node, (_, needs) in placed.items()
         }
-        code = CodeDelivery(spec, snapshot_path, self._report)
+        code = CodeDelivery(spec, snapshot_path, self._report, is_restart=attempt.number > 0)
         self._problems += code.decide(self._links, facts)
         reserved = gather(reserving, self._problems)
         if self._problems:
@@ -139,8 +139,6 @@ class _Preparation:
         spec = self._spec
         if chosen := spec.hosts[node].python or spec.python:
             return [chosen]
-        if spec.setup:
-            return ["python", "python3"]
         return [*([spec.head_python] if spec.head_python else []), "python3", "python"]
 
     def _inspection(self, node: int) -> Message:
@@ -153,6 +151,7 @@ class _Preparation:
             "setup": spec.setup,
             "workdir": host.workdir or spec.workdir or spec.directory,
             "pythons": self._pythons(node),
+            "is_python_named": bool(host.python or spec.python),
             "program": spec.command.target,
             "is_script": spec.command.kind != "program",
             "requires": msgspec.to_builtins(spec.requires),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import stat
 from collections.abc import Iterator
@@ -18,6 +20,8 @@ from fanout.store.home import fanout_home
 IGNORE_FILES = (".gitignore", ".fanoutignore")
 _NEVER_SENT = {".git", ".hg", ".svn", "__pycache__"}
 _SIGNS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+# A folder that is never sent may hold a whole data set, and a restart must not wait for its listing.
+_MOST_CHECKED = 20_000
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
@@ -72,6 +76,9 @@ def _walk(folder: str, rules: _Rules, is_top: bool) -> Iterator[os.DirEntry[str]
         return
     if spec := _read_rules(Path(folder)):
         rules = [*rules, (f"{folder.rstrip('/')}/", spec)]
+    if folder == os.path.realpath(os.path.expanduser("~")):
+        # Keys, tokens and histories are no part of a project.
+        entries = [entry for entry in entries if not entry.name.startswith(".")]
     for entry in entries:
         is_folder = entry.is_dir(follow_symlinks=False)
         if entry.name in _NEVER_SENT or _is_ignored(entry.path + "/" * is_folder, rules):
@@ -119,7 +126,18 @@ def list_project(directory: str, program: str | None) -> Iterator[ProjectFile]:
         raise unreadable(error) from None
 
 
+def edited_since(directory: str, program: str | None, time: float) -> list[str]:
+    """Only Python files and the program, since jobs often write out their settings."""
+    edited = []
+    with contextlib.suppress(OSError, UsageError):
+        for file in itertools.islice(list_project(directory, program), _MOST_CHECKED):
+            is_source = file.path.endswith(".py") or file.path == os.path.normpath(program or "")
+            if is_source and os.lstat(os.path.join(directory, file.path)).st_mtime > time:
+                edited.append(file.path)
+    return edited
+
+
 def unreadable(error: OSError) -> UsageError:
     return UsageError(
-        f"cannot copy {error.filename}: {error.strerror}", "mend that, or list it in .fanoutignore"
+        f"cannot read {error.filename}: {error.strerror}", "mend that, or list it in .fanoutignore"
     )

@@ -45,6 +45,12 @@ def test_ignore_files_decide_what_belongs_to_the_project(tmp_path):
     assert set(listed(tmp_path / "sub")) == {".gitignore", "b.py", "data/y"}
 
 
+def test_the_hidden_files_of_a_home_are_no_part_of_a_project(tmp_path, monkeypatch):
+    write(tmp_path, dict.fromkeys([".ssh/id_ed25519", ".netrc", "train.py", "sub/.env"], ""))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert set(listed(tmp_path)) == {"train.py", "sub/.env"}
+
+
 def test_links_stay_links_unless_they_lead_out_to_code(tmp_path):
     write(tmp_path, {"project/a.py": "", "common.py": "", "tool": "", "data/x": ""})
     for name, target in {
@@ -84,6 +90,7 @@ def test_checkpoints_outlast_changes_of_code_and_nothing_is_sent_twice(head, clu
     assert lines_by_rank(second.stdout) == {0: ["2 1 False"], 1: ["2 1 False"]}
     assert lasting_folder(first) == lasting_folder(second)
     assert lasting_folder(first).startswith(f"{cluster.nodes[0].home}/fanout/")
+    assert cluster.nodes[0].run(f"stat -c %a {lasting_folder(first)}").stdout == "700\n"
     cluster.nodes[0].run(f"cmp {lasting_folder(first)}/moved {head.project}/moved")
 
     assert "too much to send" in send(head, hosts, "--sync-limit", "1M", "train.py", status=125).stderr
@@ -158,8 +165,23 @@ def test_running_in_the_heads_own_directory_is_mentioned(head, cluster):
     write(head.project, {"train.py": "import os; print(os.getcwd())"})
     result = head.run("run", "-H", cluster.hostfile("", ""), "train.py")
     assert printed(result) == [str(head.project)]
-    assert "edits reach it; --sync always" in result.stderr
+    assert result.stderr.count("edits reach it; --sync always") == 1
+    assert (
+        "edits reach it" in head.run("run", "-H", cluster.hostfile(""), "--sync", "never", "train.py").stderr
+    )
     assert "edits reach it" not in head.run("run", "train.py").stderr
+
+
+@pytest.mark.parametrize(("sync", "second_version"), [("always", "1"), ("auto", "22")])
+def test_a_restart_keeps_its_code_or_says_that_it_was_edited(head, cluster, sync, second_version):
+    edit = f"open('{head.project}/lib.py', 'w').write('VERSION = 22')"
+    fail_once = "exit(os.environ['FANOUT_ATTEMPT'] == '0')"
+    write(head.project, {"train.py": f"import os, lib; print(lib.VERSION); {edit}; {fail_once}"})
+    write(head.project, {"lib.py": "VERSION = 1"})
+    (head.project / "lib.py").chmod(0o666)
+    result = head.run("run", "-H", cluster.hostfile(""), "--sync", sync, "--max-restarts", "1", "train.py")
+    assert printed(result) == ["1", second_version]
+    assert ("edited after the launch: lib.py\n" in result.stderr) == (sync == "auto")
 
 
 def test_workdir_overrides_and_sends_nothing(head, cluster):

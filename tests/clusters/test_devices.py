@@ -10,7 +10,7 @@ from fanout.plan.facts import Gpu, GpuUser, NodeFacts
 from fanout.plan.model import Unfit
 from fanout.plan.placement import place
 from fanout.plan.spec import Command, Devices, JobSpec
-from tests.clusters.rig import shell, write
+from tests.clusters.rig import printed, shell, write
 from tests.harness.jobs import report
 
 # Two sockets with hyperthreads. GPU 1 is busy, and GPU 2 is held from another container.
@@ -188,3 +188,18 @@ def test_bind_numa_really_pins(head, cluster):
     cluster.nodes[0].set_gpus(2)
     ranks = report(head, "-H", hosts, "--bind", "numa", "-e", f"FANOUT_SYSFS={head.project}/sys")
     assert [rank["cpus"] for rank in ranks] == [[cpus[-1]], [cpus[0]]]
+
+
+def test_a_gpu_that_is_lost_stops_the_launch_and_a_harmless_warning_does_not(head):
+    def complain(text, status):
+        rows = "0, GPU-a, 00000000:07:00.0, 0, T4\n2, GPU-c, 00000000:09:00.0, 0, T4"
+        answer = f"case $1 in --query-gpu*) echo '{rows}';; esac"
+        head.install("nvidia-smi", f"#!/bin/sh\n{answer}\necho '{text}'\nexit {status}\n")
+
+    complain("WARNING: infoROM is corrupted at gpu 0000:07:00.0", 14)
+    result = head.run("run", *shell("echo $CUDA_VISIBLE_DEVICES"))
+    assert printed(result, 1) == ["0,2"] and "nvidia-smi: infoROM is corrupted" in result.stderr
+    lost = "Unable to determine the device handle for GPU1: 0000:08:00.0: Unknown Error"
+    for status in (0, 6):
+        complain(lost, status)
+        assert f"nvidia-smi failed\n    | {lost}\n" in head.run("run", *shell("true"), status=125).stderr

@@ -57,6 +57,15 @@ def test_the_heads_python_is_used_where_the_node_has_it(head, cluster):
     assert rank["python"] == f"{head.project}/venv/bin/python"
     assert rank["env"]["PATH"].startswith(f"{head.project}/venv/bin:")
 
+    make_venv(node, "other")
+    for options, python in {
+        ("--setup", "export A=1"): rank["python"],
+        ("--setup", "PATH=~/other/bin:$PATH"): f"{node.home}/other/bin/python",
+        ("--setup", ". ~/other/bin/activate", "--python", rank["python"]): rank["python"],
+    }.items():
+        planned = plan(head, "-H", cluster.hostfile(""), *options, "report.py", env=on_path)
+        assert planned["nodes"][0]["python"] == python
+
 
 @pytest.mark.separate_hosts
 def test_elsewhere_the_nodes_python3_is_used_and_named(head, cluster):
@@ -135,6 +144,12 @@ def test_only_chosen_variables_are_forwarded_and_later_sources_win(head, cluster
     (rank,) = report(head, "-H", cluster.hostfile("env.E=host"), *options, env=own)
     assert [rank["env"][name] for name in "ABCDE"] == ["home", "project", "file", "flag", "host"]
     assert [name for name in own if name in rank["env"]] == ["NCCL_DEBUG", "WANDB_MODE", "NAMED"]
+
+
+def test_a_proxy_is_put_aside_unless_it_is_asked_for(head):
+    (rank,) = report(head, "-e", "https_proxy", env={"http_proxy": "a", "https_proxy": "b"})
+    names = ("http_proxy", "http_proxy_original", "https_proxy")
+    assert [rank["env"].get(name) for name in names] == [None, "a", "b"]
 
 
 @pytest.mark.parametrize("transport", ["fabric", "openssh"])
