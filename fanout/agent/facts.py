@@ -8,7 +8,7 @@ from fanout.agent.environment import run_setup, session_environment
 from fanout.agent.folders import find_root
 from fanout.agent.frames import Message
 from fanout.agent.interfaces import find_interfaces
-from fanout.agent.places import directory_identity
+from fanout.agent.places import describe_workdir
 from fanout.agent.processes import boot_id, read_text
 from fanout.agent.refusal import Refusal
 
@@ -16,8 +16,8 @@ from fanout.agent.refusal import Refusal
 def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
     """The facts, and the whole environment, which stays on the node."""
     root, complaints = find_root()
-    workdir = os.path.abspath(os.path.expanduser(request["workdir"]))
-    has_workdir = os.path.isdir(workdir) and os.access(workdir, os.X_OK)
+    place = describe_workdir(request)
+    workdir, has_workdir = place["workdir"], bool(place["workdir_identity"])
     setup = request["setup"]
     if setup:
         environment, earlier_path = run_setup(setup, request["env"], workdir if has_workdir else None, head)
@@ -51,8 +51,7 @@ def gather_facts(request: Message, head: int) -> tuple[Message, dict[str, str]]:
         "ssh_address": ssh_address,
         "ssh_port": int(ssh_port),
         "python": python,
-        "workdir": workdir,
-        "workdir_identity": directory_identity(workdir) if has_workdir else None,
+        **place,
         "has_program": has_program,
         "env": {name: environment[name] for name in request["report"] if name in environment},
         **_gpu_facts(request, environment, head),

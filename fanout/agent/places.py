@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from functools import lru_cache
 
+from fanout.agent.frames import Message
 from fanout.agent.processes import boot_id, read_text
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "smb", "wekafs", "fuse.")
@@ -23,6 +24,12 @@ def _local_name(device_number: int) -> str | None:
 def identity(status: os.stat_result) -> str:
     """Equal on two machines only if they share the file. Cloned disks do not count."""
     return f"{_local_name(status.st_dev) or f'shared {status.st_ctime_ns}'} {status.st_ino}"
+
+
+def describe_workdir(request: Message, _: bytes = b"") -> Message:
+    path = os.path.abspath(os.path.expanduser(request["workdir"]))
+    is_usable = os.path.isdir(path) and os.access(path, os.X_OK)
+    return {"workdir": path, "workdir_identity": directory_identity(path) if is_usable else None}
 
 
 def directory_identity(path: str) -> str:

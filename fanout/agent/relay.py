@@ -36,6 +36,7 @@ class Relay:
         self._channel = Channel(self._loop, self._serve)
         self._environment: dict[str, str] = {}
         self._last_setup: object = None
+        self._last_pythons: list[str] = []
         self._leases = Leases()
         self._beacon: Beacon | None = None
         self._probes: dict[int, list[Call]] = {}
@@ -75,11 +76,12 @@ class Relay:
         return {"time": time.time()}
 
     def _on_inspect(self, request: Message, _: bytes) -> Message:
-        setup = (request["setup"], request["env"])
+        setup = (request["setup"], request["env"], request["workdir"])
         if request["setup"] and setup == self._last_setup:
-            request = {**request, "setup": None, "env": self._environment}
+            request = {**request, "setup": None, "env": self._environment, "pythons": self._last_pythons}
         facts, self._environment = gather_facts(request, self._channel.incoming)
         self._last_setup = setup
+        self._last_pythons = [facts["python"]] if facts["python"] else request["pythons"]
         return {"facts": facts}
 
     def _on_reserve(self, request: Message, _: bytes) -> Message:

@@ -94,9 +94,17 @@ def read_env_file(
         yield binding.key, _as_nodes_read(environ[binding.key]) if binding.value is None else binding.value
 
 
+def _names_the_project(search_path: str) -> bool:
+    project = os.getcwd()
+    entries = map(os.path.abspath, filter(None, search_path.split(":")))
+    return any(os.path.commonpath([entry, project]) == project for entry in entries)
+
+
 def collect_variables(options: Options, environ: Mapping[str, str], *, is_remote: bool) -> dict[str, str]:
     """Later sources win. A local run inherits the whole environment anyway."""
     variables = _matching(FORWARDED, environ) if is_remote else {}
+    if is_remote and _names_the_project(environ.get("PYTHONPATH", "")):
+        variables["PYTHONPATH"] = _as_nodes_read(environ["PYTHONPATH"])
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
     usual = dict.fromkeys(
         os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), ".")

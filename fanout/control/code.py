@@ -35,6 +35,14 @@ class Delivery:
     notes: list[Note] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Workdir:
+    """The part of a node's facts that is needed before its --setup has run."""
+
+    workdir: str
+    workdir_identity: str | None
+
+
 class CodeDelivery:
     def __init__(self, spec: JobSpec, saved_at: Path | None, report: Reporter, *, is_restart: bool) -> None:
         """Without `saved_at` this is a dry run, which sends and stores nothing."""
@@ -48,7 +56,7 @@ class CodeDelivery:
         self._notes: list[Note] = []
         self._snapshot = (saved_at and load_snapshot(saved_at)) or Snapshot(project_name(spec.directory))
 
-    def decide(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts]) -> list[Problem]:
+    def decide(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts | Workdir]) -> list[Problem]:
         spec, problems = self._spec, []
         to_compare = []
         own_identity = directory_identity(spec.directory) if os.path.isdir(spec.directory) else None
@@ -69,14 +77,16 @@ class CodeDelivery:
             self._notes += self._notes_on_sharing(sharing)
         if to_compare:
             problems += self._compare({node: links[node] for node in to_compare}, facts)
-
-        for node in self._in_place:
-            if not facts[node].has_program and self._program:
-                problems.append(self._no_program(links[node].host, facts[node].workdir))
-        for node in self._to_send:
-            if self._program and not facts[node].has_program and not self._is_in_project(self._program):
-                problems.append(self._no_program(links[node].host, f"the head's {spec.directory}"))
         return problems
+
+    def check_program(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts]) -> Iterator[Problem]:
+        for node, known in facts.items():
+            if known.has_program or not self._program:
+                continue
+            if node in self._in_place:
+                yield self._no_program(links[node].host, known.workdir)
+            elif node in self._to_send and not self._is_in_project(self._program):
+                yield self._no_program(links[node].host, f"the head's {self._spec.directory}")
 
     def _notes_on_sharing(self, hosts: list[str]) -> Iterator[Note]:
         """For the nodes that run in the head's own directory, where nothing can hold the code still."""
@@ -92,7 +102,8 @@ class CodeDelivery:
         is_path = self._spec.command.kind == "script" or "/" in program
         is_inside = not os.path.isabs(program) and not os.path.normpath(program).startswith("../")
         was_sent = any(file.path == os.path.normpath(program) for file in self._snapshot.files)
-        is_there = was_sent or os.path.exists(os.path.join(self._spec.directory, program))
+        needed = os.F_OK if self._spec.command.kind == "script" else os.X_OK
+        is_there = was_sent or os.access(os.path.join(self._spec.directory, program), needed)
         return is_path and is_inside and is_there
 
     def _no_program(self, host: str, place: str) -> Problem:
@@ -105,7 +116,9 @@ class CodeDelivery:
             )
         if "/" in program:
             return Problem(
-                host, f"there is no executable file {program}", hint=f"it is looked for in {place}"
+                host,
+                f"there is no executable file {program}",
+                hint=f"it is looked for in {place}; see chmod +x",
             )
         return Problem(
             host, f"there is no program {program} on PATH", hint=f"for a file here, write ./{program}"
@@ -128,7 +141,7 @@ class CodeDelivery:
             self._remember(replace(self._snapshot, compared=hashes))
         return self._snapshot.compared
 
-    def _compare(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts]) -> list[Problem]:
+    def _compare(self, links: Mapping[int, Link], facts: Mapping[int, NodeFacts | Workdir]) -> list[Problem]:
         problems: list[Problem] = []
         hashes = self._hashes_to_compare()
         code_count = sum(map(self._is_code, hashes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fanout.agent.frames import Message
-from fanout.control.code import CodeDelivery, Delivery
+from fanout.control.code import CodeDelivery, Delivery, Workdir
 from fanout.control.fleet import Fleet, gather
 from fanout.control.link import Link
 from fanout.control.progress import Countdown, Reporter
@@ -82,7 +82,9 @@ class _Preparation:
 
     def run(self, attempt: Attempt, snapshot_path: Path | None) -> Prepared:
         spec = self._spec
-        facts = self._inspect()
+        code = CodeDelivery(spec, snapshot_path, self._report, is_restart=attempt.number > 0)
+        early = self._deliver_first(code) if spec.setup else None
+        facts = self._inspect(early)
         placed = self._place(facts)
         needs_proof = len({known.network_stack for known in facts.values()}) > 1
         reserving = {
@@ -94,8 +96,9 @@ class _Preparation:
             )
             for node, (_, needs) in placed.items()
         }
-        code = CodeDelivery(spec, snapshot_path, self._report, is_restart=attempt.number > 0)
-        self._problems += code.decide(self._links, facts)
+        if not early:
+            self._problems += code.decide(self._links, facts)
+        self._problems += code.check_program(self._links, facts)
         reserved = gather(reserving, self._problems)
         if self._problems:
             raise LaunchError(self._problems)
@@ -105,7 +108,7 @@ class _Preparation:
             addresses = prove_addresses(spec, self._links, facts, reserved, self._report)
         else:
             addresses = [own_address(spec, node, known) for node, known in facts.items()]
-        delivery = code.deliver(self._links)
+        delivery = early or code.deliver(self._links)
 
         sites = [
             Site(facts[node], *placed[node], reserved[node]["ports"], address, delivery.workdirs[node])
@@ -116,7 +119,39 @@ class _Preparation:
             spec, replace(plan, notes=(*plan.notes, *delivery.notes)), self._links, facts, delivery
         )
 
-    def _inspect(self) -> dict[int, NodeFacts]:
+    def _deliver_first(self, code: CodeDelivery) -> Delivery:
+        """--setup may use the project's files. Without it, nothing is sent until all else is in order."""
+        answers = self._connect(
+            lambda node, link: link.call("places.describe_workdir", workdir=self._workdir(node))
+        )
+        self._links = {node: self._links[node] for node in answers}
+        self._problems += code.decide(
+            self._links, {n: msgspec.convert(a, Workdir) for n, a in answers.items()}
+        )
+        try:
+            return code.deliver(self._links)
+        except LaunchError as error:
+            raise LaunchError([*self._problems, *error.problems]) from None
+
+    def _inspect(self, delivery: Delivery | None) -> dict[int, NodeFacts]:
+        def ask(node: int, link: Link) -> Future[Message]:
+            workdir = (delivery and delivery.workdirs.get(node)) or self._workdir(node)
+            return link.request("inspect", workdir=workdir, **self._inspection(node))
+
+        if delivery:
+            countdown = Countdown(
+                self._report, "running --setup", (link.host for link in self._links.values())
+            )
+            asked = {node: ask(node, link) for node, link in self._links.items()}
+            for node, future in asked.items():
+                future.add_done_callback(lambda _, host=self._links[node].host: countdown.finish(host))  # type: ignore[misc]
+            answers = gather(asked, self._problems)
+        else:
+            answers = self._connect(ask)
+        return {node: msgspec.convert(answer["facts"], NodeFacts) for node, answer in answers.items()}
+
+    def _connect(self, question: Callable[[int, Link], Future[Message]]) -> dict[int, Message]:
+        """Each node is asked as soon as it is connected."""
         nodes = self._spec.started_nodes
         hosts = [self._spec.hosts[node] for node in nodes]
         countdown = Countdown(self._report, "connecting", (host.label for host in hosts))
@@ -128,12 +163,14 @@ class _Preparation:
                 countdown.finish(hosts[index].label)
                 return
             self._links[nodes[index]] = result
-            asked[nodes[index]] = result.request("inspect", **self._inspection(nodes[index]))
+            asked[nodes[index]] = question(nodes[index], result)
             asked[nodes[index]].add_done_callback(lambda _: countdown.finish(result.host))
 
         self._fleet.connect(hosts, ask)
-        answers = gather(dict(sorted(asked.items())), self._problems)
-        return {node: msgspec.convert(answer["facts"], NodeFacts) for node, answer in answers.items()}
+        return gather(dict(sorted(asked.items())), self._problems)
+
+    def _workdir(self, node: int) -> str:
+        return self._spec.hosts[node].workdir or self._spec.workdir or self._spec.directory
 
     def _pythons(self, node: int) -> list[str]:
         spec = self._spec
@@ -149,7 +186,6 @@ class _Preparation:
             "patience": _INSPECTION_PATIENCE + (_SETUP_PATIENCE if spec.setup else 0),
             "env": env,
             "setup": spec.setup,
-            "workdir": host.workdir or spec.workdir or spec.directory,
             "pythons": self._pythons(node),
             "is_python_named": bool(host.python or spec.python),
             "program": spec.command.target,

@@ -26,6 +26,9 @@ def for_node(layout: Layout, node: int) -> dict[str, str]:
     variables = {name: value for name, value in defaults.items() if name not in present}
     # As the node reported them, since --setup may have added to what the user gave.
     variables |= {name: present[name] for name in (*spec.env, *spec.hosts[node].env) if name in present}
+    is_snapshot = site.workdir != spec.directory and not (spec.workdir or spec.hosts[node].workdir)
+    if is_snapshot and "PYTHONPATH" in present:
+        variables["PYTHONPATH"] = _moved(present["PYTHONPATH"], spec.directory, site.workdir)
     if site.facts.python:
         variables["PATH"] = _lead_path(posixpath.dirname(site.facts.python), present.get("PATH"))
 
@@ -54,6 +57,17 @@ def for_process(layout: Layout, seat: Seat) -> dict[str, str]:
     if layout.isolates and layout.sites[seat.node].placement.chosen.ids:
         variables[MASK_VARIABLES[layout.spec.devices.kind]] = ",".join(seat.devices)
     return variables
+
+
+def _moved(search_path: str, project: str, copy: str) -> str:
+    """Or ranks would miss the project's modules, or import the head's while it is being edited."""
+
+    def move(entry: str) -> str:
+        # A project may be a whole home, with the copy and environments in it.
+        is_in_project = f"{entry}/".startswith(f"{project}/") and not f"{entry}/".startswith(f"{copy}/")
+        return copy + entry[len(project) :] if is_in_project and "-packages" not in entry else entry
+
+    return ":".join(map(move, search_path.split(":")))
 
 
 def _lead_path(folder: str, path: str | None) -> str:

@@ -100,6 +100,8 @@ def test_a_terminal_shows_the_sending_and_odd_files_arrive(head, cluster):
     names = ["a b", "it's $x", "-r", "ü/新", "new\nline", os.fsdecode(b"latin-\xe9")]
     write(head.project, {**dict.fromkeys(names, "x"), "big": os.urandom(12 << 20), "empty": ""})
     write(head.project, {"check": f"#!/bin/sh\nexec diff -r . {head.project}\n"})
+    refusal = send(head, cluster.hostfile(""), "--no-python", "./check", status=125).stderr
+    assert "there is no executable file ./check" in refusal
     (head.project / "check").chmod(0o755)
     (head.project / "link").symlink_to("ü")
     view = head.terminal("run", "-H", cluster.hostfile(""), "--sync", "always", "--no-python", "./check")

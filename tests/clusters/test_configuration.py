@@ -81,7 +81,8 @@ def test_a_wrong_file_is_explained(options, toml, message, hint):
 
 
 def test_a_run_takes_its_defaults_from_the_current_folder_only(head, cluster):
-    toml = f"hosts = '{cluster.hostfile('')}'\nidentity = '{head.key}'\nnproc-per-node = 3\nenv = ['A=é', 'TERM']"
+    toml = f"hosts = '{cluster.hostfile('')}'\nidentity = '{head.key}'\n"
+    toml += "nproc-per-node = 3\nenv = ['A=é', 'TERM']"
     write(head.project, {"fanout.toml": toml, "sub/empty": ""})
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     ranks = report(head, "--nproc-per-node", "2", env=ascii_locale)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.clusters.rig import printed, shell, write
+from tests.clusters.rig import lasting_folder, printed, send, shell, write
 from tests.harness.jobs import act, plan, report
 from tests.harness.waiting import wait_until
 
@@ -110,6 +110,36 @@ def test_setup_works_under_tcsh_and_fish_and_keeps_their_path(head, cluster):
             assert rank["python"] == f"/home/{user}/envs/x/bin/python"
             path = rank["env"]["PATH"].split(":")
             assert path.index(f"/home/{user}/tools") < path.index("/usr/bin")
+
+
+@pytest.mark.agent
+def test_setup_runs_once_in_the_snapshot_and_a_restart_keeps_its_python(head, cluster, head_only):
+    setup = "echo once >> runs; python3 -m venv --without-pip venv; PATH=$PWD/venv/bin:$PATH"
+    script = "print(sys.executable, open('runs').read().split()); exit(os.environ['FANOUT_ATTEMPT'] == '0')"
+    write(head_only, {"env.sh": setup, "train.py": f"import os, sys; {script}"})
+    options = ["--setup", "source env.sh", "--max-restarts", "1", "train.py"]
+    result = send(
+        head, cluster.hostfile(""), *options, cwd=head_only, env={"PATH": f"{head.bin}:/usr/bin:/bin"}
+    )
+    assert printed(result) == [f"{lasting_folder(result)}/venv/bin/python ['once']"] * 2
+
+
+def test_a_failed_setup_is_reported_with_the_other_nodes_problems(head, cluster):
+    failing, stopped = cluster.nodes[:2]
+    stopped.stop_sshd()
+    refusal = send(head, cluster.hostfile("", ""), "--setup", "false", *shell("true"), status=125).stderr
+    assert f"{failing.label}: --setup ended with status 1" in refusal
+    assert f"{stopped.label}: the connection was refused" in refusal
+
+
+def test_pythonpath_follows_the_project_into_a_snapshot(head, cluster):
+    def python_path(given):
+        options = ["-H", cluster.hostfile(""), "--sync", "always"]
+        (rank,) = report(head, *options, env={"PYTHONPATH": given})
+        return rank["env"].get("PYTHONPATH", "").replace(rank["cwd"], "COPY")
+
+    assert f"COPY/src:lib:{head.project}2" in python_path(f"{head.project}/src:lib:{head.project}2")
+    assert "/elsewhere" not in python_path(":/elsewhere")
 
 
 def test_setup_builds_on_given_variables_and_its_failure_is_quoted(head):
