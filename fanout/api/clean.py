@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from fanout.agent.frames import Message
-from fanout.api import jobs
+from fanout.api import jobs, listing
 from fanout.control.client import Client
 from fanout.control.code_transfer import FILE_PATIENCE
 from fanout.control.fleet import Fleet, gather, raise_descriptor_limit
@@ -90,7 +90,7 @@ class _Cleaning:
         return list(found.values())
 
     def _ended(self, folders: list[JobFolder], *, were_named: bool) -> list[JobFolder]:
-        summaries = {summary.id: summary for summary in jobs.summaries(folders, self._prompter)}
+        summaries = {summary.id: summary for summary in listing.summaries(folders, self._prompter)}
         ended = []
         for folder in folders:
             summary = summaries[folder.id]

@@ -8,7 +8,7 @@ import click
 
 from fanout.api.pull import pull
 from fanout.cli import wording
-from fanout.cli.job_view import progress_text
+from fanout.cli.progress_line import progress_text
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import live_area, say, show
 from fanout.errors import NodeError, UsageError

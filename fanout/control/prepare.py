@@ -65,7 +65,7 @@ def inspect_nodes(
 ) -> tuple[dict[int, Link], dict[int, NodeFacts], list[Problem]]:
     """A launch's first step alone. Each relay keeps the environment that ranks would start from."""
     preparation = _Preparation(spec, fleet, report)
-    facts, secrets = preparation._inspect(), spec_secrets(spec)
+    facts, secrets = preparation._inspect(None), spec_secrets(spec)
     problems = [replace(one, said=mask_text(one.said, secrets)) for one in preparation._problems]
     return preparation._links, facts, problems
 
