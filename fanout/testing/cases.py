@@ -164,4 +164,6 @@ def _pass_on_a_skip(ended: Ended) -> None:
     import pytest
 
     outcome, reason = skip.args
-    getattr(pytest, outcome)(reason)
+    ending = getattr(pytest, outcome).Exception(reason)
+    ending._use_item_location = True  # Or the summary would place the skip within pytest.
+    raise ending

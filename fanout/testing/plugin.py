@@ -33,9 +33,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
-    outer, option = suite.current, item.config.option
+    outer, config = suite.current, item.config
+    is_live = config.getoption("capture", "no") == "no"
     suite.current = suite.Context(
-        option.fanout_hosts, partial(item.add_report_section, "call"), option.capture == "no"
+        config.option.fanout_hosts, partial(item.add_report_section, "call"), is_live
     )
     yield
     suite.current = outer

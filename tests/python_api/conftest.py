@@ -29,6 +29,13 @@ def python(head, write_program):
 
 
 @pytest.fixture
+def same_python():
+    """For tests that send bytecode to the node image's Python, or to a framework's."""
+    if sys.version_info[:2] != (3, 11):
+        pytest.skip("the nodes run Python 3.11, and this one's functions cannot be loaded there")
+
+
+@pytest.fixture
 def suite(pytester, head, monkeypatch):
     """pytester, with its pytest as a process of the head. Docker nodes do not see its folder."""
 

@@ -11,6 +11,7 @@ from tests.harness.waiting import wait_until
 HELPER = "import os\nfrom fanout import JobFailed, call\ndef rank(): return int(os.environ['RANK'])\n"
 
 
+@pytest.mark.usefixtures("same_python")
 def test_closures_and_project_modules_run_on_nodes_with_nothing_installed(head, head_only, cluster, python):
     (head_only / "helper.py").write_text(HELPER)
     result = python(
@@ -102,6 +103,7 @@ def test_what_cannot_travel_is_named(python):
     )
 
 
+@pytest.mark.usefixtures("same_python")
 def test_100_mb_arrive_whole_and_leave_only_the_logs_behind(head, cluster, python):
     python(
         """
@@ -148,6 +150,7 @@ def test_a_timeout_shows_where_each_rank_stood(python):
     )
 
 
+@pytest.mark.usefixtures("same_python")
 def test_the_ranks_die_with_a_killed_caller_whose_fork_lives_on(head, cluster, write_program):
     program = write_program(
         """
@@ -176,6 +179,7 @@ def test_the_ranks_die_with_a_killed_caller_whose_fork_lives_on(head, cluster, w
     (head.project / "done").touch()
 
 
+@pytest.mark.usefixtures("same_python")
 def test_torch_reduces_across_nodes_and_a_failure_is_not_blamed_on_its_victims(cluster, python, torch_python):
     python(
         """

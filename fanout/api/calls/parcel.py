@@ -65,10 +65,11 @@ def is_sent_file(name: str) -> bool:
 
 
 def pickled_or_refused(value: object, what: str) -> pickling.Pickled:
+    __tracebackhide__ = True
     try:
         return pickling.dump(value)
     except Exception as error:
-        raise UsageError(f"{what} cannot be pickled for the ranks: {error}") from error
+        raise UsageError(f"{what} cannot be pickled for the ranks: {error}") from None
 
 
 def _with_parcel(request: JobRequest, words: tuple[str, ...], **parcel: object) -> JobRequest:
