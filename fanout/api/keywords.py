@@ -50,15 +50,17 @@ def _as_flags(given: Mapping[str, object]) -> dict[str, object]:
         raise UsageError(f"hosts: expected a hostfile or names, not {given['hosts']!r}", "a count is nnodes")
     flags: dict[str, object] = {}
     for name, value in given.items():
+        if value is None and name in OPTIONS:
+            continue
         if name == "role_args" and isinstance(value, Mapping):
             value = {
                 role: words if isinstance(words, str) else shlex.join(_words(words, name))
                 for role, words in value.items()
             }
         if isinstance(value, int) and name in _COUNTS:
-            if _COUNTS[name] in given:
-                raise UsageError(f"{name} and {_COUNTS[name]} both give a count")
             name = _COUNTS[name]
+        if name in flags:
+            raise UsageError(f"{name} is given twice, under two names")
         flags[name] = value
     return flags
 

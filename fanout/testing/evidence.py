@@ -8,12 +8,15 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from fanout.api.calls.owned import Ended
 from fanout.api.log_lines import LogLine
 from fanout.callee import records
 from fanout.testing import suite
+
+_COVERAGE_SCOPES = ("source", "source_pkgs", "include", "omit")
 
 
 def report_output(ended: Ended, lines: Iterable[LogLine]) -> None:
@@ -42,33 +45,40 @@ def coverage_settings() -> dict[str, object] | None:
     """For measuring in a rank what is being measured here, if anything is."""
     if (measurer := _measurer()) is None:
         return None
-    settings = {
-        name: [entry.removeprefix(f"{os.getcwd()}/") if entry != os.getcwd() else "." for entry in entries]
-        for name in ("source", "source_pkgs", "include", "omit")
-        if (entries := measurer.get_option(f"run:{name}"))
-    }
-    if not settings.keys() - {"omit"}:
-        settings |= {"include": ["./*"], "omit": [*settings.get("omit", ()), "*/site-packages/*"]}
-    return {**settings, "branch": bool(measurer.get_option("run:branch"))}
+    settings = {name: measurer.get_option(f"run:{name}") or [] for name in _COVERAGE_SCOPES}
+    if not any(entries for name, entries in settings.items() if name != "omit"):
+        settings |= {"include": ["./*"], "omit": [*settings["omit"], "*/site-packages/*"]}
+    for_ranks = {name: [_for_ranks(name, one) for one in some] for name, some in settings.items() if some}
+    return {**for_ranks, "branch": bool(measurer.get_option("run:branch"))}
+
+
+def _for_ranks(setting: str, entry: str) -> str:
+    """A path within the project is made relative to it, since a node may have it elsewhere."""
+    path = Path(os.path.abspath(os.path.join(suite.current.directory, entry)))
+    is_module = setting == "source_pkgs" or (setting == "source" and not path.is_dir())
+    if is_module or entry.startswith(("*", "?")):
+        return entry
+    return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def collect_coverage(ended: Ended, directory: str) -> None:
     if (measurer := _measurer()) is None:
         return
+    seen: dict[str, list[Any]] = defaultdict(list)
     for rank, sent in ended.records.items():
         files = json.loads(bytes(sent.get(records.COVERAGE, b"{}")))
         if files is None:
             warnings.warn(f"the Python on {ended.host_of(rank)} has no coverage module", stacklevel=1)
-            continue
-        paths = {os.path.realpath(os.path.join(directory, name)): seen for name, seen in files.items()}
-        known = {path: seen for path, seen in paths.items() if os.path.exists(path)}
-        if measurer.get_option("run:relative_files"):
-            known = {os.path.relpath(path, directory): seen for path, seen in known.items()}
-        # Asked for before anything is measured here, the data is called empty with a warning.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            data = measurer.get_data()
-        if measurer.get_option("run:branch"):
-            data.add_arcs({path: list(map(tuple, arcs)) for path, arcs in known.items()})
-        else:
-            data.add_lines(known)
+        for name, lines_or_arcs in (files or {}).items():
+            seen[os.path.realpath(os.path.join(directory, name))] += lines_or_arcs
+    known = {path: some for path, some in seen.items() if os.path.exists(path)}
+    if measurer.get_option("run:relative_files"):
+        known = {os.path.relpath(path, suite.current.directory): some for path, some in known.items()}
+    # Asked for before anything is measured here, the data is called empty with a warning.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        data = measurer.get_data()
+    if measurer.get_option("run:branch"):
+        data.add_arcs({path: set(map(tuple, arcs)) for path, arcs in known.items()})
+    else:
+        data.add_lines(known)

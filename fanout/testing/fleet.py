@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,13 +12,13 @@ from fanout.api.calls.parcel import with_measured_script
 from fanout.api.failures import JobFailed, error_for
 from fanout.api.keywords import HOW_TO_ENTER_NODES, Word
 from fanout.api.log_lines import LogLine, read_lines
+from fanout.control.relaunch import PORT_IN_USE
 from fanout.control.request import JobRequest
 from fanout.control.verdict import Verdict
 from fanout.testing import suite
 from fanout.testing.evidence import collect_coverage, coverage_settings, report_output
 
 _MOST_TRIES = 3
-_PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE|fail(ed)? to (listen|bind)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Fleet:
         script: str | os.PathLike[str],
         args: Iterable[Word] = (),
         *,
-        timeout: float | str = 300,
+        timeout: float | str | None = 300,
         check: bool = True,
         **options: object,
     ) -> FleetResult:
@@ -112,7 +111,7 @@ def _lost_port(ended: Ended) -> str | None:
         for server in (rank for rank in attempt.ranks.values() if rank.role == "server"):
             port = server.endpoint.rpartition(":")[2]
             words = f"{server.exit.stdout}\n{server.exit.stderr}" if server.exit else ""
-            has_complained = any(port in line and _PORT_IN_USE.search(line) for line in words.splitlines())
+            has_complained = any(port in line and PORT_IN_USE.search(line) for line in words.splitlines())
             if has_complained or int(port) in attempt.nodes[server.node].taken_ports:
                 return f"another program took port {port} on {ended.host_of(server.rank)}"
     return None

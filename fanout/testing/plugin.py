@@ -34,9 +34,11 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     outer, config = suite.current, item.config
-    is_live = config.getoption("capture", "no") == "no"
     suite.current = suite.Context(
-        config.option.fanout_hosts, partial(item.add_report_section, "call"), is_live
+        config.option.fanout_hosts,
+        partial(item.add_report_section, "call"),
+        prints_output=config.getoption("capture", "no") == "no",
+        directory=str(config.invocation_params.dir),
     )
     yield
     suite.current = outer

@@ -12,6 +12,8 @@ class Context(NamedTuple):
     add_to_report: Callable[[str, str], None] | None
     """Takes a title and a text."""
     prints_output: bool
+    directory: str
+    """Where the run began, and coverage with it. A test may be elsewhere."""
 
 
-current = Context(None, None, prints_output=True)
+current = Context(None, None, prints_output=True, directory=".")

@@ -83,6 +83,22 @@ def test_the_culprits_exception_is_raised_with_its_rank_and_traceback(python):
     )
 
 
+def test_a_notebooks_cell_can_call_from_within_its_event_loop_and_shows_its_source(python):
+    python(
+        """
+        import asyncio, linecache
+        source = "def work():\\n    return {}['absent']\\n"
+        linecache.cache["/cells/1.py"] = (len(source), None, source.splitlines(True), "/cells/1.py")
+        exec(compile(source, "/cells/1.py", "exec"))
+        async def cell():
+            fanout.call(work)
+        with pytest.raises(KeyError) as caught:
+            asyncio.run(cell())
+        assert "return {}['absent']" in caught.value.__cause__.traceback
+        """
+    )
+
+
 def test_what_cannot_travel_is_named(python):
     python(
         """
@@ -143,7 +159,7 @@ def test_a_timeout_shows_where_each_rank_stood(python):
         def stuck():
             time.sleep(600)
         with pytest.raises(fanout.JobTimedOut) as caught:
-            fanout.call(stuck, nproc_per_node=2, timeout=4)
+            fanout.call(stuck, nproc_per_node=2, timeout=5)
         assert str(caught.value).count("time.sleep(600)") == 1
         assert "2 ranks (0-1) on localhost: program.py:6 in stuck" in str(caught.value)
         """

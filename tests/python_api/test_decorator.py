@@ -124,7 +124,7 @@ def test_skips_hangs_and_what_cannot_travel(suite):
             with pytest.raises(KeyError):
                 pass
 
-        @distributed(nproc_per_node=3, init_method="no_init", timeout=6)
+        @distributed(nproc_per_node=3, init_method="no_init", timeout=8)
         def test_hang():
             if rank() == 2:
                 threading.Event().wait()

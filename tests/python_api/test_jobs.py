@@ -112,6 +112,22 @@ def test_failures_are_typed_and_an_uncaught_one_names_its_cause(head, python):
     assert "  | ValueError: no labels" in result.stderr
 
 
+def test_a_dry_run_takes_the_projects_defaults_and_a_call_only_those_for_its_place(head, python):
+    (head.project / "fanout.toml").write_text(
+        "nproc-per-node = 3\nmodule = true\nmax-restarts = 2\nname = 'x'"
+    )
+    python(
+        """
+        plan = fanout.dry_run("this", [1])
+        assert [one.argv[-3:] for one in plan.processes] == [("-m", "this", "1")] * 3
+        assert not os.path.exists(os.environ["FANOUT_HOME"] + "/jobs")
+        assert fanout.call(os.getenv, "TORCHELASTIC_MAX_RESTARTS") == ["0"] * 3
+        with pytest.raises(fanout.UsageError, match="there is no job 'x'"):
+            fanout.Job.open("x")
+        """
+    )
+
+
 def test_a_lost_node_is_its_own_exception(head, cluster, python):
     python(
         """
@@ -145,6 +161,8 @@ def test_ctrl_c_during_the_launch_leaves_no_job(head, write_program):
     [
         ({"gpu": 1}, "there is no option 'gpu'; did you mean gpus?"),
         ({"nproc_per_node": 0}, "nproc_per_node: expected a whole number"),
+        ({"hosts": 2}, "hosts: expected a hostfile or names, not 2; a count is nnodes"),
+        ({"trainers": 2, "worker_num": 3}, "worker_num is given twice"),
         ({"args": "--lr 0.1"}, "args: expected a list of words"),
         ({"args": [None]}, "args: expected text, a path or a number, not None"),
     ],

@@ -1,9 +1,9 @@
 """The pytest plugin, through pytester."""
 
 import json
+import sys
 
 import pytest
-
 
 PADDLE_SUITE = """
     import os
@@ -185,8 +185,9 @@ def test_xdist_workers_run_jobs_at_once_and_their_coverage_adds_up(suite, head, 
             '''Holds this job's port until a rank of the other job is running too.'''
             port = int(os.environ["MASTER_PORT"]) if os.environ["RANK"] == "0" else 0
             with socket.create_server(("", port)):
-                open(f"{os.environ['MEETING']}/{name}", "w").close()
-                while not {"decorator", "fleet"} <= set(os.listdir(os.environ["MEETING"])):  # pragma: no cover
+                place = os.environ["MEETING"]
+                open(f"{place}/{name}", "w").close()
+                while not {"decorator", "fleet"} <= set(os.listdir(place)):  # pragma: no cover
                     time.sleep(0.01)
             if name == "fleet":
                 return "only in the fleet"
@@ -215,6 +216,29 @@ def test_xdist_workers_run_jobs_at_once_and_their_coverage_adds_up(suite, head, 
         options.append(f"--fanout-hosts={request.getfixturevalue('cluster').hostfile('')}")
     suite.runpytest(*options).assert_outcomes(passed=2)
     assert missed_lines(suite, "library.py") == ['return "never"']
+
+
+@pytest.mark.parametrize("settings", ["source = .\nrelative_files = true", "source = job", ""])
+def test_coverage_is_found_from_another_folder_and_missed_aloud(suite, head, python38, settings):
+    (suite.path / ".coveragerc").write_text(f"[run]\n{settings}")
+    suite.makepyfile(
+        job="import os\nif 'RANK' in os.environ:\n    print('ranks')\nif not os:\n    print('never')",
+        script="import job",
+        test_elsewhere=f"""
+        import os
+        import job, pytest
+
+        def test_it(fleet, tmp_path, monkeypatch):
+            script = os.path.abspath("script.py")
+            monkeypatch.chdir(tmp_path)
+            fleet.run(script)
+            with pytest.warns(UserWarning, match="the Python on localhost has no coverage module"):
+                assert fleet.run(script, python={python38!r}).trainers[0].stdout == "ranks\\n"
+        """,
+    )
+    for words in (["run", "-m", "pytest"], ["json", "--include=job.py"]):
+        head.run("-m", "coverage", *words, program=sys.executable, cwd=suite.path)
+    assert missed_lines(suite, "job.py") == ["print('never')"]
 
 
 def test_an_unused_plugin_imports_next_to_nothing_and_changes_nothing(suite, head):
