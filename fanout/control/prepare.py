@@ -10,9 +10,11 @@ from pathlib import Path
 import msgspec
 
 from fanout.agent.frames import Message
+from fanout.agent.on_demand.own_name import is_name
 from fanout.control.code import CodeDelivery, Delivery, Workdir
 from fanout.control.fleet import Fleet, gather
 from fanout.control.link import Link
+from fanout.control.on_demand import source_of
 from fanout.control.progress import Countdown, Reporter
 from fanout.control.reachability import prove_addresses
 from fanout.control.without_ssh import own_address
@@ -32,6 +34,7 @@ from fanout.transport.base import ConnectError
 # Above the node's own limits for --setup and nvidia-smi, whose messages are better than ours.
 _INSPECTION_PATIENCE = 200.0
 _SETUP_PATIENCE = 600.0
+_CHECK_NAME = "own_name.check"
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ class _Preparation:
 
         sees_all_nodes = len(facts) == len(spec.hosts)
         if sees_all_nodes:
-            addresses = prove_addresses(spec, self._links, facts, reserved, self._report)
+            reachable = self._without_loopback_names() if needs_proof else spec
+            addresses = prove_addresses(reachable, self._links, facts, reserved, self._report)
         else:
             addresses = [own_address(spec, node, known) for node, known in facts.items()]
         delivery = early or code.deliver(self._links)
@@ -118,6 +122,19 @@ class _Preparation:
         return Prepared(
             spec, replace(plan, notes=(*plan.notes, *delivery.notes)), self._links, facts, delivery
         )
+
+    def _without_loopback_names(self) -> JobSpec:
+        """Paddle's servers bind the very name that they are given. Such nodes get a proven address."""
+        hosts = list(self._spec.hosts)
+        asked = {
+            node: self._links[node].call(_CHECK_NAME, source=source_of(_CHECK_NAME), address=host.addr)
+            for node, host in enumerate(hosts)
+            if self._spec.servers and host.addr and is_name(host.addr)
+        }
+        for node, answer in gather(asked, []).items():
+            if answer["hides_loopback"]:
+                hosts[node] = replace(hosts[node], addr=None)
+        return replace(self._spec, hosts=tuple(hosts))
 
     def _deliver_first(self, code: CodeDelivery) -> Delivery:
         """--setup may use the project's files. Without it, nothing is sent until all else is in order."""

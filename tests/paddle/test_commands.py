@@ -1,5 +1,7 @@
 """Options of Paddle's launchers whose effect shows only in a running process."""
 
+import sys
+
 from tests.harness.jobs import act, lines_by_rank, report
 from tests.jobs.test_ports import hold_port
 
@@ -32,6 +34,12 @@ def test_lower_case_proxies_are_removed_unless_asked_for(head):
     names = ("http_proxy", "https_proxy", "HTTP_PROXY")
     (rank,) = report(head, "-e", "https_proxy", env=dict.fromkeys(names, proxy))
     assert [rank["env"].get(name) for name in (*names, "http_proxy_original")] == [None, proxy, proxy, proxy]
+
+
+def test_with_coverage_each_rank_leaves_its_own_data(head):
+    options = ["--python", sys.executable, "--nproc-per-node", "2"]
+    head.run("run", *options, *act(head, "*:say=measured"), env={"WITH_COVERAGE": "ON"})
+    assert len(list(head.project.glob(".coverage.*"))) == 2
 
 
 def test_the_start_port_variable_fixes_ports_and_a_taken_one_is_named(head, cluster):

@@ -100,6 +100,14 @@ def test_a_server_that_lost_its_picked_port_starts_again_on_another(head, cluste
     assert (status(head)["attempt"], status(head)["restarts"]) == (1, 0)
 
 
+def test_a_server_is_not_given_a_name_that_is_loopback_on_its_node(head, make_cluster):
+    cluster = make_cluster(2, loopback_hostname=True)
+    hosts = cluster.hostfile(*(f"addr={node.hostname}" for node in cluster.nodes))
+    steps = act(head, "server:show=POD_IP,listen,hang", "*:reach_servers")
+    output = head.run("run", "-H", hosts, "--servers", "node1", "--workers", "node2", *steps).stdout
+    assert lines_by_rank(output, "server") == {0: [f"POD_IP={cluster.nodes[0].address}"]}
+
+
 def test_a_servers_fixed_port_that_is_taken_names_host_and_port(head, cluster):
     node = cluster.nodes[0]
     hold_port(head, node, 19401)

@@ -3,13 +3,18 @@
 import random
 import re
 import signal
+import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fanout.agent.ports import is_free
+from fanout.control import without_ssh
 from fanout.errors import FanoutError
-from tests.contracts.planning import plan_for, spec_for
+from fanout.plan.addresses import Address
+from fanout.plan.facts import Interface
+from tests.contracts.planning import describe, plan_for, spec_for
 from tests.harness.jobs import act, lines_by_rank, report, status
 from tests.harness.waiting import wait_until
 
@@ -97,6 +102,33 @@ def test_a_pods_variables_can_be_overruled(offline, options, environ):
     assert len(spec_for(f"{options} train.py", {**CLOUD, **environ}).hosts) == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "address", "interface"),
+    [
+        ("-H a,b --node-rank 1", "b", "ib0"),
+        ("-H a,b --node-rank 0", "a", "ib0"),
+        ("-H a,b --node-rank 0 --interface eth0", "a", "eth0"),
+        ("--servers a --workers b --node-rank 0", "10.1.0.1", "ib0"),
+        ("--servers a --workers b --node-rank 1", "b", "ib0"),
+        ("--nnodes 2 --master-addr a --node-rank 0", "a", "eth0"),
+        ("--nnodes 2 --master-addr b --node-rank 1", "10.1.0.1", "ib0"),
+    ],
+)
+def test_a_name_that_resolves_to_loopback_does_not_hide_the_node(
+    offline, monkeypatch, options, address, interface
+):
+    sources = {"a": "127.0.1.1", "b": "10.1.0.1"}
+    monkeypatch.setattr(socket, "gethostbyname", sources.get)
+    monkeypatch.setattr(without_ssh, "_source_address", sources.get)
+    interfaces = (
+        Interface("docker0", "172.17.0.1", 16, is_hardware=False),
+        Interface("eth0", "10.0.0.1", 16),
+        Interface("ib0", "10.1.0.1", 16),
+    )
+    spec, facts = spec_for(f"{options} train.py"), replace(describe(0, 0, {}), interfaces=interfaces)
+    assert without_ssh.own_address(spec, spec.local_node, facts) == Address(address, interface)
+
+
 def results(runs):
     for run in runs:
         run.wait(status=0, timeout=PATIENCE)
@@ -155,3 +187,11 @@ def test_servers_run_until_they_are_stopped(head):
     assert "servers run until they are stopped" in serving.stderr
     serving.send_signal(signal.SIGTERM)
     serving.wait(status=0)
+
+
+def test_a_node_with_only_servers_ends_as_stopped(head):
+    roles = ["--servers", "127.0.0.2", "--workers", "127.0.0.3", "--start-port", free_ports(2)[0]]
+    run = head.start("run", "--node-rank", "0", *roles, *act(head, "*:listen,say=serving,hang"))
+    run.wait_for("serving")
+    head.run("kill")
+    run.wait(status=130)
