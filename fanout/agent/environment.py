@@ -106,6 +106,9 @@ def run_setup(
             what = f"--setup did not finish in {_SETUP_TIMEOUT:.0f} s"
         else:
             what = f"--setup ended with status {outcome.code}"
-        raise Refusal(what, "\n".join(said[-20:]), "it runs in bash, and must come to its end with status 0")
+        hint = "it runs in bash, and must come to its end with status 0"
+        if workdir is None:
+            hint += "; it ran in the home folder, since the project is not on this node"
+        raise Refusal(what, "\n".join(said[-20:]), hint)
     left = {name: value for name, value in _parse(rest[1]).items() if name not in _SHELL_BOOKKEEPING}
     return left, rest[0]

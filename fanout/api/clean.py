@@ -16,6 +16,7 @@ from fanout.control.client import Client
 from fanout.control.code_transfer import FILE_PATIENCE
 from fanout.control.fleet import Fleet, gather, raise_descriptor_limit
 from fanout.control.link import Link
+from fanout.control.on_demand import source_of
 from fanout.control.request import load_request
 from fanout.control.state import fold
 from fanout.control.traces import Route, Trace, Traces, by_route, remembered_traces, traces_of
@@ -164,8 +165,10 @@ class _Cleaning:
                 del self._traces[trace]
 
     def _ask(self, link: Link, trace: Trace) -> Future[Message]:
+        function = "cleaning.clean_attempt" if trace.state_root else "cleaning.clean_project"
         return link.call(
-            "cleaning.clean_attempt" if trace.state_root else "cleaning.clean_project",
+            function,
+            source=source_of(function),
             name=trace.name,
             root=trace.state_root,
             workdirs=[] if trace.state_root else self._workdirs,

@@ -156,12 +156,8 @@ class _Preparation:
             return link.request("inspect", workdir=workdir, **self._inspection(node))
 
         if delivery:
-            countdown = Countdown(
-                self._report, "running --setup", (link.host for link in self._links.values())
-            )
             asked = {node: ask(node, link) for node, link in self._links.items()}
-            for node, future in asked.items():
-                future.add_done_callback(lambda _, host=self._links[node].host: countdown.finish(host))  # type: ignore[misc]
+            Countdown.of(self._report, "running --setup", {self._links[n].host: asked[n] for n in asked})
             answers = gather(asked, self._problems)
         else:
             answers = self._connect(ask)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fanout.agent.cleaning import clean_attempt
+from fanout.agent.on_demand.cleaning import clean_attempt
 from tests.clusters.rig import files_on, lasting_folder, printed, send, shell, write
 from tests.harness.jobs import detach
 
