@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -39,7 +38,7 @@ def _range(figure: Figure) -> str:
 
 def _show(findings: Sequence[Finding]) -> None:
     is_terminal = screen.is_terminal(screen.STDOUT)
-    width = shutil.get_terminal_size().columns if is_terminal else _NO_WRAPPING
+    width = screen.terminal_size().columns if is_terminal else _NO_WRAPPING
     table = Table(
         Column("CHECK", no_wrap=True),
         Column("RESULT", no_wrap=True),

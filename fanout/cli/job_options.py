@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
 
-from fanout.api.defaults import with_defaults
 from fanout.api.options import COMMON, GROUPS, OPTIONS, SSH, Option, Options, parse_options
 from fanout.api.values import is_truth_word
 from fanout.errors import UsageError
@@ -91,6 +89,8 @@ class JobCommand(click.Command):
         self.allow_interspersed_args = not up_to_a_command
 
     def options(self, values: Mapping[str, object]) -> Options:
+        from fanout.api.defaults import with_defaults
+
         given = {name: value for name, value in values.items() if value not in (None, (), False)}
         return with_defaults(parse_options({**given, **self._switch_values}))
 
@@ -139,6 +139,8 @@ class RunCommand(JobCommand):
     """Its --help fits one screen, and --help-all has the rest."""
 
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        import textwrap
+
         if ctx.meta.get(_IN_FULL):
             super().format_help(ctx, formatter)
             return

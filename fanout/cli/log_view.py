@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 
@@ -142,7 +141,7 @@ class LabelledView(_LineView):
 
     def live_lines(self) -> list[str]:
         bars = [bar for bar in self._output.progress_bars() if bar.data]
-        most = max(shutil.get_terminal_size().lines // 3, 1)
+        most = max(screen.terminal_size().lines // 3, 1)
         lines = [
             self._render([bar._replace(stream=screen.STDERR, data=bar.data + b"\n")]) for bar in bars[:most]
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -133,6 +134,8 @@ def _run() -> int:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage, and at the usual threshold are searched for it often.
+    gc.set_threshold(50_000)
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)

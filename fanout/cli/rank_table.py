@@ -108,7 +108,9 @@ def _row(group: Group) -> list[Cell]:
         (_numbers(group) + " !" * bool(odd), "yellow" * bool(odd)),
         _hosts(group),
         f"{roles} {first.role_rank}" if is_one else roles,
-        fold_devices(one[:12] for one in devices) if len({rank.host for rank in group}) == 1 else "",
+        fold_devices(one[:12] for one in devices)
+        if devices and len({rank.host for rank in group}) == 1
+        else "",
         str(first.pid or "") if is_one else "",
         _state(group),
         _mean((rank.cpu_percent for rank in group), _percent),

@@ -10,6 +10,7 @@ import select
 from collections.abc import Sequence
 
 STDOUT, STDERR = 1, 2
+ERASE_LINE_ABOVE = "\x1b[1F\x1b[2K"
 RESET = b"\x1b[0m"
 
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "33"}
@@ -29,6 +30,15 @@ def has_colour(descriptor: int) -> bool:
 
 def is_terminal(descriptor: int) -> bool:
     return os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+
+
+def terminal_size() -> os.terminal_size:
+    """Of stdout's terminal, or else of stderr's."""
+    for descriptor in (STDOUT, STDERR):
+        with contextlib.suppress(OSError):
+            if all(size := os.get_terminal_size(descriptor)):
+                return size
+    return os.terminal_size((80, 24))
 
 
 def paint(text: str, style: str, descriptor: int = STDERR) -> str:
@@ -72,7 +82,8 @@ class LiveArea:
             # A job in the background must not draw over the shell's prompt.
             if lines and os.tcgetpgrp(STDERR) != os.getpgrp():
                 lines = ()
-        erase = f"\x1b[{len(self._drawn)}F\x1b[J" if self._drawn else ""
+        # Line by line: tmux takes "erase to the end" at the top for a cleared screen, and saves a copy.
+        erase = ERASE_LINE_ABOVE * len(self._drawn)
         self._drawn = lines
         # With wrapping off, each line takes one row whatever its width.
         text = "\x1b[?7l" + "".join(f"{line}\n" for line in lines) + "\x1b[?7h" if lines else ""

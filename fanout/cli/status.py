@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 import time
 from dataclasses import asdict, replace
 
@@ -66,7 +65,7 @@ def status_lines(status: JobStatus, progress: str, *, in_full: bool) -> list[str
     below = _remarks(status, took)
     width, most_rows = None, _ROWS_OFF_A_TERMINAL
     if screen.is_terminal(screen.STDOUT):
-        width, height = shutil.get_terminal_size()
+        width, height = screen.terminal_size()
         # Less the table's headings, the note on folding, and the shell's prompt before and after.
         most_rows = max(height - len(above) - len(below) - 4, _FEWEST_ROWS)
     groups = fold_ranks(status.ranks, len(status.ranks) if in_full else most_rows)
@@ -120,7 +119,7 @@ def command(job: str | None, watch: bool, in_full: bool, choice: RankChoice, as_
 
 def _show(lines: list[str], *, is_passing: bool) -> None:
     if is_passing and screen.is_terminal(screen.STDOUT) and screen.live_area.is_available:
-        screen.live_area.draw(lines[: shutil.get_terminal_size().lines - 1])
+        screen.live_area.draw(lines[: screen.terminal_size().lines - 1])
     else:
         screen.live_area.clear()
         screen.write(screen.STDOUT, "".join(f"{line}\n" for line in lines + [""] * is_passing).encode())

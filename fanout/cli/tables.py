@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from fanout.cli.screen import STDOUT, is_terminal, live_area, paint, plain, write
+from fanout.cli.screen import STDOUT, is_terminal, live_area, paint, plain, terminal_size, write
 
 # Text, or text and its style.
 Cell = str | tuple[str, str]
@@ -40,6 +39,6 @@ def table_lines(headings: Sequence[str], rows: Iterable[Sequence[Cell]], width: 
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    width = shutil.get_terminal_size().columns if is_terminal(STDOUT) else None
+    width = terminal_size().columns if is_terminal(STDOUT) else None
     live_area.clear()
     write(STDOUT, "".join(f"{line}\n" for line in table_lines(headings, rows, width)).encode())

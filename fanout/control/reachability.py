@@ -63,7 +63,7 @@ def _try(
             {"address": at.host, "port": at.port, "token": reserved[peer]["token"]} for _, peer, at in own
         ]
         asked[node] = links[node].request("probe", targets=targets, timeout=PROBE_SECONDS)
-    Countdown.of(report, "checking the network", {links[node].host: one for node, one in asked.items()})
+    Countdown.of(report, "checking the network", {links[node].host: asked[node] for node in sorted(asked)})
 
     failed: list[list[Problem]] = [[] for _ in candidates]
     for node, answer in all_answers(asked).items():

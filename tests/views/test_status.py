@@ -82,7 +82,8 @@ def test_watching_redraws_in_place_until_the_job_ends(head):
     view.wait_for("second")
     (head.project / "b").touch()
     view.wait(status=0)
-    last = view.stdout.rpartition("F\x1b[J")[2]
+    last = view.stdout.rpartition(screen.ERASE_LINE_ABOVE)[2]
+    assert "DEVICE" not in last
     assert (last.count("succeeded"), last.count("third"), last.count("second")) == (3, 2, 0)
     records.wait(status=0)
     states = [json.loads(line)["state"] for line in records.stdout.splitlines()]
@@ -140,8 +141,8 @@ def test_who_is_odd(ranks, odd):
 @pytest.mark.parametrize(("columns", "lines"), [(80, 24), (160, 50), (160, 140)])
 def test_a_thousand_ranks_fit_a_screen(monkeypatch, columns, lines):
     monkeypatch.setattr(screen, "is_terminal", lambda _: True)
-    for name, value in {"COLUMNS": columns, "LINES": lines, "NO_COLOR": 1}.items():
-        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(screen, "terminal_size", lambda: (columns, lines))
+    monkeypatch.setenv("NO_COLOR", "1")
     ranks = [rank(number, line="step 12 " + "損失 " * 60) for number in range(1000)]
     ranks[613] = rank(613, 300, odd=("silent",))
     job = JobStatus("job", None, "running", 0, None, 0, 0, None, (), tuple(ranks), None)
