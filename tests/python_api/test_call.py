@@ -152,17 +152,19 @@ def test_children_of_the_function_cannot_spoil_its_result(python):
     )
 
 
-def test_a_timeout_shows_where_each_rank_stood(python):
+@pytest.mark.usefixtures("same_python")
+def test_a_timeout_shows_where_the_ranks_stood_with_equal_stacks_folded(cluster, python):
     python(
         """
         import time
         def stuck():
             time.sleep(600)
         with pytest.raises(fanout.JobTimedOut) as caught:
-            fanout.call(stuck, nproc_per_node=2, timeout=5)
+            fanout.call(stuck, hosts=sys.argv[1], timeout=5)
         assert str(caught.value).count("time.sleep(600)") == 1
-        assert "2 ranks (0-1) on localhost: program.py:6 in stuck" in str(caught.value)
-        """
+        assert caught.match(r"2 ranks \\(0-1\\) on .*: program.py:6 in stuck")
+        """,
+        cluster.hostfile("", ""),
     )
 
 

@@ -34,6 +34,13 @@ TORCH_SUITE = """
         wrong = [dist.get_rank() == dist.get_world_size() - 1]
         assert wrong == [False]
         total(1)
+
+    @pytest.mark.skipif(NODES > 1, reason="once is enough")
+    @on_ranks
+    def test_a_skip_is_not_hidden_by_the_peer_that_it_leaves_waiting():
+        if os.environ["RANK"] == "0":
+            pytest.skip("no data")
+        total(1)
 """
 TORCH_HELPER = """
     def total(value):
@@ -54,7 +61,7 @@ def test_torch_tests_pass_and_fail_with_the_culprits_traceback(suite, head, requ
         head.env["NODES"] = 2
         options, host = [f"--fanout-hosts={cluster.hostfile()}"], cluster.nodes[1].label
     result = suite.runpytest("-rP", *options)
-    result.assert_outcomes(passed=1, failed=1)
+    result.assert_outcomes(passed=1, failed=1, skipped=1)
     result.stdout.fnmatch_lines(
         [
             f"*RankError: rank 1 on {host}, in job *",
