@@ -12,7 +12,8 @@ from fanout.api import jobs, values
 from fanout.api.failures import error_for
 from fanout.api.keywords import Word, request_for
 from fanout.api.log_lines import LogLine, read_lines
-from fanout.api.status import JobStatus, job_status
+from fanout.api.monitor import Monitor
+from fanout.api.status import JobStatus
 from fanout.control.client import Client
 from fanout.control.verdict import Verdict
 from fanout.errors import FanoutError, NodeError
@@ -80,8 +81,7 @@ class Job:
     def status(self) -> JobStatus:
         """What `fanout status --json` prints."""
         with Client(self._folder) as client:
-            jobs.catch_up(client)
-            return job_status(client)
+            return Monitor(client).look()
 
     def wait(self, timeout: float | None = None) -> Verdict:
         """Raises a JobError unless the job succeeds, or TimeoutError if it is still running by then."""

@@ -8,7 +8,7 @@ import time
 from fanout.agent.frames import Message
 from fanout.api.calls.parcel import is_sent_file
 from fanout.control.client import Client
-from fanout.control.stacks import TAKE_STACKS, StackGroup, group_stacks, stack_lines
+from fanout.control.stacks import STACKS_FIELDS, TAKE_STACKS, StackGroup, group_stacks, stack_lines
 
 # Seconds before the limit. The first leaves time for a rank that is slow to answer; the second is fresher.
 _LEADS = (3.0, 0.5)
@@ -27,7 +27,7 @@ class LastLook:
         if (left := attempts[0].time + self._moments[0] - time.time()) > 0:
             return left
         del self._moments[0]
-        if reply := client.ask("call", timeout=max(_LEADS), function=TAKE_STACKS, fields={}):
+        if reply := client.ask("call", timeout=max(_LEADS), function=TAKE_STACKS, fields=STACKS_FIELDS):
             groups = group_stacks(client.state.attempts[-1], _without_our_frames(reply))
             self._groups = max(groups, self._groups, key=_ranks_with_a_stack)
         return 0
