@@ -13,7 +13,10 @@ from fanout.api.output import log_source
 from fanout.api.status import GpuStatus, JobStatus, RankStatus, job_status
 from fanout.control.client import Client
 from fanout.control.on_demand import source_of
+from fanout.control.prepare import spec_secrets
+from fanout.control.request import load_request
 from fanout.control.state import AttemptState
+from fanout.plan.secrets import mask_text
 from fanout.store.last_lines import LastLine, LastLines
 
 _MEASURE = "usage.measure"
@@ -21,6 +24,7 @@ _MEASURE = "usage.measure"
 _SAMPLE_SECONDS = 0.25
 # Past this the status is shown without its figures.
 _ANSWER_SECONDS = 4.0
+_KEPT_CHARACTERS = 500
 
 
 class _Sample(NamedTuple):
@@ -32,6 +36,7 @@ class _Sample(NamedTuple):
 class Monitor:
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._secrets = spec_secrets(load_request(client.folder).spec)
         self._attempt = -1
         self._samples: dict[int, _Sample] = {}
         self._logs: list[LastLines] = []
@@ -53,7 +58,11 @@ class Monitor:
         if status.attempt != attempt.number:
             return status
 
-        lines = {rank: line for log in self._logs for rank, line in log.look().items()}
+        lines = {
+            rank: line._replace(text=mask_text(line.text, self._secrets)[:_KEPT_CHARACTERS])
+            for log in self._logs
+            for rank, line in log.look().items()
+        }
         now = status.ended or time.time()
         ranks = [
             _with_usage(_with_line(rank, lines.get(rank.rank), attempt.time, now), before, self._samples)

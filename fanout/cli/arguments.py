@@ -11,13 +11,13 @@ from fanout.errors import UsageError
 from fanout.store.home import all_jobs
 
 
-def _complete_job(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+def complete_job(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
     names = (name for job in reversed(all_jobs()) for name in (job.name, job.id))
     return list(dict.fromkeys(name for name in names if name and name.startswith(start)))
 
 
-job_argument = click.argument("job", required=False, shell_complete=_complete_job)
-jobs_argument = click.argument("references", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job)
+job_argument = click.argument("job", required=False, shell_complete=complete_job)
+jobs_argument = click.argument("references", metavar="[JOB]...", nargs=-1, shell_complete=complete_job)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

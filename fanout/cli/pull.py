@@ -8,6 +8,7 @@ import click
 
 from fanout.api.pull import pull
 from fanout.cli import wording
+from fanout.cli.arguments import complete_job
 from fanout.cli.progress_line import progress_text
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import live_area, say, show
@@ -16,7 +17,7 @@ from fanout.store.home import find_job
 
 
 @click.command("pull")
-@click.argument("words", metavar="[JOB] PATH", nargs=-1)
+@click.argument("words", metavar="[JOB] PATH", nargs=-1, shell_complete=complete_job)
 @click.option("--to", metavar="DIR", type=click.Path(path_type=Path), default=".", help="Instead of here.")
 @click.option("--host", "hosts", metavar="HOST", multiple=True, help="Only from this node. May be repeated.")
 @click.option("--force", is_flag=True, help="Overwrite files here that differ.")

@@ -6,6 +6,7 @@ import click
 
 from fanout.api import jobs, values
 from fanout.cli import wording
+from fanout.cli.arguments import complete_job
 from fanout.cli.prompts import prompter
 from fanout.cli.screen import say
 from fanout.control.client import Client
@@ -14,7 +15,7 @@ from fanout.store.home import find_job
 
 
 @click.command("scale")
-@click.argument("words", metavar="[JOB] N", nargs=-1)
+@click.argument("words", metavar="[JOB] N", nargs=-1, shell_complete=complete_job)
 def command(words: tuple[str, ...]) -> None:
     """Run JOB, or the newest job, on N nodes. N must lie within its --nnodes MIN:MAX."""
     if len(words) not in (1, 2):

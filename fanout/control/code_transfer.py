@@ -7,7 +7,7 @@ import os
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import msgspec
 
@@ -24,6 +24,7 @@ _BATCH_BYTES = 1 << 20
 _BATCH_FILES = 2000
 # Enough to keep every link busy, without holding the whole project in memory for a slow one.
 _BATCHES_IN_FLIGHT = 4
+_REPORT_SECONDS = 0.5
 
 
 def send_contents(links: Mapping[int, Link], snapshot: Snapshot, report: Reporter) -> int:
@@ -38,7 +39,11 @@ def send_contents(links: Mapping[int, Link], snapshot: Snapshot, report: Reporte
         nonlocal done
         while len(in_flight) > count:
             size, futures = in_flight.popleft()
-            report(Progress("sending the project", done, total, counts_bytes=True))
+            while True:
+                late = tuple(host for host, future in futures.items() if not future.done())
+                report(Progress("sending the project", done, total, late, counts_bytes=True))
+                if not wait(futures.values(), _REPORT_SECONDS).not_done:
+                    break
             done += size * len(all_answers(futures))
 
     for missing, group in receivers.items():

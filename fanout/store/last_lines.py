@@ -10,8 +10,6 @@ from fanout.store.lines import line_text
 from fanout.store.log_history import NodeHistory, Place
 from fanout.store.log_reader import Source
 
-_KEPT_CHARACTERS = 500
-
 
 class LastLine(NamedTuple):
     time: float
@@ -32,7 +30,7 @@ class LastLines:
         for segment in history.segments_after(self._read_up_to):
             for place, chunk in history.chunks_in(segment, wanted) if wanted else ():
                 if isinstance(chunk, Chunk) and (text := _last_text(history, place, chunk)):
-                    self._found[chunk.rank] = LastLine(chunk.time, text[:_KEPT_CHARACTERS])
+                    self._found[chunk.rank] = LastLine(chunk.time, text)
                     wanted.remove(chunk.rank)
         self._read_up_to = history.end
         return self._found

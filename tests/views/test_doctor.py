@@ -9,7 +9,7 @@ from fanout.api.doctor.checks import Examined, judge
 from fanout.api.doctor.findings import CHECKS, Figure, fold_findings
 from fanout.hosts.ranges import fold_hosts
 from fanout.plan.facts import NodeFacts
-from tests.harness.jobs import act, detach
+from tests.harness.jobs import act, detach, kill_controller
 
 
 def examine(head, *options, status):
@@ -75,13 +75,18 @@ def test_nodes_that_differ_are_named_with_a_fix(head, cluster):
     }
     assert broken.keys() == {first.label, third.label}
     assert "NVIDIA driver" in broken[third.label]
-    head.run("kill")
+    kill_controller(head)
+    head.run("kill", "-H", cluster.hostfile(""))
 
     third.stop_sshd()
     findings = examine(head, "-H", cluster.hostfile("python=/absent", "", ""), status=1)
     assert only(findings, "login", "failure")["hosts"] == [third.label]
+    assert f"job {job} has ended" in only(findings, "jobs", "warning")["detail"]
     assert only(findings, "python", "failure")["hosts"] == [first.label]
     assert only(findings, "network", "pass")["hosts"] == [first.label, second.label]
+    head.run("kill", job)
+    first.wait_until_idle()
+    only(examine(head, "-H", cluster.hostfile(""), status=0), "jobs", "pass")
 
 
 def test_the_real_frameworks_are_recognised(head, torch_python, paddle_python):

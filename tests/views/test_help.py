@@ -33,7 +33,7 @@ def test_bash_completes_commands_options_files_and_jobs(head):
     head.run("run", "--name", "baseline", *act(head, "*:"))
     assert complete(head, "sta") == ["status", "stacks"]
     assert complete(head, "logs --rank 0 ") == ["baseline", status(head)["id"]]
-    assert complete(head, "kill --grace 1 baseli") == ["baseline"]
+    assert complete(head, "pull baseli") == complete(head, "kill --grace 1 baseli") == ["baseline"]
     assert complete(head, "run --gpus 0 --hang") == ["--hang-timeout"]
     assert complete(head, "run -H ") == complete(head, "run -H hosts.txt tr") == ["default"]
     for shell in ("zsh", "fish"):

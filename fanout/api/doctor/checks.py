@@ -147,12 +147,12 @@ def _logind(node: Examined) -> Iterator[Finding]:
 
 def _jobs(node: Examined) -> Iterator[Finding]:
     running = {folder["job"] for folder in node.jobs if folder["is_running"]}
-    for job in dict.fromkeys(folder["job"] for folder in node.jobs):
+    for job, root in {folder["job"]: folder["root"] for folder in node.jobs}.items():
         if job in running:
             detail, fix = f"job {job} is running", f"if it is not wanted: fanout kill -H HOSTS {job}"
         else:
-            detail = f"job {job} ended while no head followed it, and may have left processes"
-            fix = f"`fanout kill {job}` on its head, or `fanout kill -H HOSTS {job}` on any"
+            detail = f"job {job} has ended, and no head has cleared it away"
+            fix = f"`fanout kill {job}` on its head; else add -H HOSTS, and then remove {root}/{job}.*"
         yield Finding("jobs", "warning", (node.host,), detail, fix)
     if not node.jobs:
         yield Finding("jobs", "pass", (node.host,), "none of yours")
