@@ -40,7 +40,7 @@ def test_ranks_run_host_by_host_with_their_own_endpoints(head, cluster):
 def test_a_rank_starts_clean(head, cluster):
     (rank,) = report(head, "-H", cluster.hostfile(""))
     assert rank["session"] == rank["pid"]
-    assert rank["descriptors"] == 3
+    assert rank["descriptors"] == 4  # The three streams, and the file in which it answers `fanout stacks`.
     assert (rank["blocked"], rank["hangup_ignored"]) == ([], False)
 
 
