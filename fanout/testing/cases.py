@@ -23,6 +23,7 @@ from fanout.callee.cases import NO_INIT, Case, Home, PytestOutcome, key_of, run_
 from fanout.control.request import JobRequest
 from fanout.errors import UsageError
 from fanout.testing import suite
+from fanout.testing.definitions import is_found_by_import
 from fanout.testing.evidence import collect_coverage, coverage_settings, report_output
 
 # torchrun's own, for nodes that must agree on a port without talking.
@@ -56,7 +57,7 @@ def run_on_ranks(
     if group.is_verbose:
         request = replace(request, spec=replace(request.spec, env={**_NCCL_DEBUG, **request.spec.env}))
     home = _home_of(function, request.spec.directory)
-    is_in_home = home and "<" not in key_of(function)[1]
+    is_in_home = home and is_found_by_import(function)
     for name, value in kwargs.items():
         pickled_or_refused(value, f"the argument {name}")
     fixture = _describe_test_case(args[0]) if args and isinstance(args[0], unittest.TestCase) else None

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
+from fanout.testing.definitions import note_decorated
+
 Parameters = ParamSpec("Parameters")
 
 _START_METHODS = ("spawn", "fork", "forkserver")
@@ -51,6 +53,7 @@ def distributed(
     def decorate(function: Callable[Parameters, object]) -> Callable[Parameters, Any]:
         if isinstance(function, type) or not callable(function):
             raise TypeError(f"@fanout.distributed goes on a function or a method, not on {function!r}")
+        note_decorated(function)
 
         # A class of __main__ is pickled with this in it, so it must refer to no global of ours.
         @functools.wraps(function)

@@ -175,6 +175,27 @@ def test_skips_hangs_and_what_cannot_travel(suite):
     assert "fanout-call.py" not in result.stdout.str()
 
 
+def test_variants_of_one_definition_each_run_as_themselves(head, python):
+    (head.project / "variants.py").write_text(
+        "import os, fanout\n"
+        "on_rank = fanout.distributed(nproc_per_node=1, init_method='no_init')\n"
+        "looped = []\n"
+        "for number in (1, 2):\n"
+        "    @on_rank\n"
+        "    def variant(number=number): return number\n"
+        "    looped.append(variant)\n"
+        "def bare(): return 3\n"
+    )
+    python(
+        """
+        import functools, variants
+        assert [variant() for variant in variants.looped] == [[1], [2]]
+        doubled = functools.wraps(variants.bare)(lambda: 2 * variants.bare())
+        assert variants.on_rank(doubled)() == [6]
+        """
+    )
+
+
 UNITTEST_SUITE = """
     import multiprocessing, os, unittest
     import fanout
