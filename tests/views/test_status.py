@@ -95,8 +95,8 @@ def test_a_launch_names_the_node_that_it_waits_for(head, cluster):
     slow.install("hold-up", f"#!/bin/sh\nuntil [ -e {head.project}/go ]; do sleep 0.05; done\n")
     setup = "! command -v hold-up || hold-up"
     run = head.terminal("run", "-H", cluster.hostfile(), "--setup", setup, *act(head, "*:"))
-    run.wait_for(f"2/3, waiting for {slow.label}")
-    assert f"connecting 2/3, waiting for {slow.label}" in head.run("status").stdout
+    run.wait_for(f"running --setup {'━' * 13}{'╌' * 7} 2/3, waiting for {slow.label}")
+    assert f"running --setup 2/3, waiting for {slow.label}" in head.run("status").stdout
     (head.project / "go").touch()
     run.wait(status=0)
 
