@@ -1,17 +1,24 @@
-"""How each launcher is told to run a script. All read the same hostfile, of `ADDRESS slots=N` lines."""
+"""How each launcher is told to run a script, with a label on every line of output."""
 
-PACKAGES = ("openmpi-bin",)
+PACKAGES = ("openmpi-bin", "pdsh")
 # The default key exchange would double the launch time of whatever uses the system ssh.
 FAST_SSH = "-o KexAlgorithms=curve25519-sha256"
 
 
-def fanout(row, hostfile, script):
-    return ["fanout", "run", "-H", hostfile, "--nproc-per-node", str(row.per_node), script]
+def fanout(rig, row, script):
+    return ["fanout", "run", "-H", rig.hostfile(row), script]
 
 
-def mpirun(row, hostfile, script):
-    placement = ["--hostfile", hostfile, "-n", str(row.nodes * row.per_node), "--bind-to", "none"]
-    return ["mpirun", "--mca", "plm_rsh_args", FAST_SSH, *placement, "python3", script]
+def mpirun(rig, row, script):
+    placement = ["--hostfile", rig.hostfile(row), "-n", str(row.nodes * row.per_node), "--bind-to", "none"]
+    return ["mpirun", "--mca", "plm_rsh_args", FAST_SSH, "--tag-output", *placement, "python3", script]
 
 
-LAUNCHERS = {"fanout": fanout, "mpirun": mpirun}
+def pdsh(rig, row, script):
+    hosts = ",".join(node.address for node in rig.nodes[: row.nodes])
+    work = f"cd {rig.folder}; " + f"python3 {script} & " * row.per_node + "wait"
+    options = ["-R", "ssh", "-S", "-f", str(row.nodes), "-w", hosts]
+    return ["env", f"PDSH_SSH_ARGS_APPEND={FAST_SSH}", "pdsh", *options, work]
+
+
+LAUNCHERS = {"fanout": fanout, "mpirun": mpirun, "pdsh": pdsh}

@@ -1,17 +1,26 @@
 """Where the launchers run: Docker nodes, and one more container on their network as the head."""
 
 import contextlib
+import json
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.harness.cluster import in_parallel
 from tests.harness.docker_cluster import DockerCluster
 from tests.harness.keys import make_key
 from tests.harness.machine import CHECKOUT
+from tests.harness.waiting import wait_until
+
+
+class Run(NamedTuple):
+    seconds: float
+    end: float
 
 
 class Rig:
@@ -19,22 +28,67 @@ class Rig:
         self.head, *self.nodes = cluster.nodes
         self.folder = folder
         """The working directory, which all containers share."""
+        self.marks = folder / "marks"
+        """Emptied before each run, for the ranks to leave files in."""
+        self.stdout = folder / "stdout"
+        self._in_use = []
 
-    def time(self, command):
-        """Seconds from start to exit, by a clock on the head, so that `docker exec` is not counted."""
-        self.wait_until_idle()
+    def hostfile(self, row):
+        self._in_use = self.nodes[: row.nodes]
+        (self.folder / "hosts.txt").write_text(
+            "".join(f"{node.address} slots={row.per_node}\n" for node in self._in_use)
+        )
+        return "hosts.txt"
+
+    def script(self, text):
+        name = f"{zlib.crc32(text.encode()):x}-work.py"
+        (self.folder / name).write_text(text)
+        return name
+
+    def prepare(self):
+        """What one launcher leaves winding down, or waiting for the disk, must not be charged to the next."""
+        in_parallel(lambda node: node.wait_until_idle(), [self.head, *self._in_use])
+        self.head.run(f"cd {self.folder} && rm -rf marks stdout && mkdir marks && sync -f . ~")
+
+    def time(self, command, status=0):
+        """From start to exit, by a clock on the head, so that `docker exec` is not counted."""
+        self.prepare()
         script = f"""
             cd {self.folder}
             start=$EPOCHREALTIME
-            {shlex.join(command)} </dev/null >/tmp/output 2>&1 || {{ cat /tmp/output; exit 1; }}
-            echo $start $EPOCHREALTIME
+            {shlex.join(command)} </dev/null >stdout 2>stderr
+            status=$? end=$EPOCHREALTIME
+            [ $status = {status} ] || {{ cat stderr; exit 1; }}
+            echo $start $end
         """
         start, end = map(float, self.head.run(script).stdout.split())
-        return end - start
+        return Run(end - start, end)
 
-    def wait_until_idle(self):
-        """What one launcher leaves winding down must not be charged to the next."""
-        in_parallel(lambda node: node.wait_until_idle(), [self.head, *self.nodes])
+    def events(self):
+        """Of fanout's newest job."""
+        newest = "$(ls -t ~/.local/state/fanout/jobs/*/events.jsonl | head -1)"
+        return map(json.loads, self.head.run(f"cat {newest}").stdout.splitlines())
+
+    @contextlib.contextmanager
+    def delayed(self, round_trip, first_port):
+        """The name of an ssh config that reaches every node through a delaying proxy on the head."""
+        addresses = [node.address for node in self.nodes]
+        config, log = self.folder / f"config-{first_port}", self.folder / f"proxy-{first_port}"
+        config.write_text(
+            "".join(
+                f"Host {address}\n HostName 127.0.0.1\n Port {port}\n HostKeyAlias {address}\n"
+                for port, address in enumerate(addresses, first_port)
+            )
+        )
+        program = shutil.copy(CHECKOUT / "bench/delay.py", self.folder)
+        proxy = self.head.start(
+            f"exec python3 {program} {round_trip} {first_port} {' '.join(addresses)} >{log}"
+        )
+        try:
+            wait_until(lambda: log.exists() and log.read_text(), "the proxy to listen")
+            yield config.name
+        finally:
+            self.head.end([proxy.pid])
 
 
 @contextlib.contextmanager

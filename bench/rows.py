@@ -1,20 +1,33 @@
-"""The work that is timed."""
+"""What the rows of the benchmark have in common."""
 
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Row:
-    work: str
-    nodes: int
-    per_node: int
-    script: str
+    name: str
+    title: str
+    measure: Callable
+    """Takes the rig, this row and the number of rounds, and yields the lines of its report."""
+    nodes: int = 0
+    """How many Docker nodes it needs."""
+    per_node: int = 1
 
-    @property
-    def title(self):
-        return f"{self.work}, {self.nodes} nodes x {self.per_node}"
+
+def in_turns(names, rounds, measure):
+    """The order flips in every round, so that drift in the machine favours nobody."""
+    found = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in reversed(list(names)) if turn % 2 else names:
+            found[name].append(measure(name))
+    return found
 
 
-ROWS = [
-    Row("Empty Python script, start to exit", nodes=4, per_node=2, script=""),
-]
+def spread(seconds):
+    return f"{statistics.median(seconds):6.3f} s  ({min(seconds):.3f} to {max(seconds):.3f})"
+
+
+def ratio(seconds, others):
+    return statistics.median(seconds) / statistics.median(others)

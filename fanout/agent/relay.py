@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import time
+import zlib
 from typing import Callable
 
 from fanout.agent import kernel
@@ -162,7 +163,7 @@ class Relay:
             from fanout.agent.logind import shield
 
             notes = shield(self._channel.incoming)
-        common = json.loads(shared)
+        common = json.loads(zlib.decompress(shared))
         order = {**request["order"], "ports": list(self._leases.sockets)}
         order["env"] = {**common["env"], **order["env"]}
         keep = [*self._code_lock, *(lease.fileno() for lease in self._leases.sockets.values())]

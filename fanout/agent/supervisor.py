@@ -255,8 +255,10 @@ class Supervisor:
         self._write_output()
         code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         words = rank.last_words()
-        if code == 0 and not rank.signalled and rank.number not in self._order["servers"]:
-            words = {}
+        if rank.signalled:
+            is_plain_end = code in (0, -signal.SIGTERM) and words["traceback_at"] is None
+        else:
+            is_plain_end = code == 0 and rank.number not in self._order["servers"]
         out_of_memory = (
             code == -signal.SIGKILL and not rank.killed and processes.oom_kill_count() > self._oom_kills
         )
@@ -267,7 +269,8 @@ class Supervisor:
             signalled=rank.signalled,
             killed=rank.killed,
             out_of_memory=out_of_memory,
-            **words,
+            # No verdict would quote them, and a large job has thousands.
+            **({} if is_plain_end else words),
         )
         if code in self._order["good_codes"]:
             return None

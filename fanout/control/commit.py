@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -66,7 +67,9 @@ def planned_event(prepared: Prepared) -> Message:
 
 
 def shared_part(prepared: Prepared) -> bytes:
-    return json.dumps({"env": prepared.plan.env, "files": prepared.plan.files}).encode("ascii")
+    """It grows with the job and goes to every node, so it is worth compressing."""
+    text = json.dumps({"env": prepared.plan.env, "files": prepared.plan.files})
+    return zlib.compress(text.encode("ascii"), 6 if len(prepared.links) > 8 else 1)
 
 
 def _fence(prepared: Prepared, index: int) -> Message:
