@@ -210,4 +210,3 @@ def _folder(request: Message) -> AttemptFolder:
 def main() -> None:
     kernel.raise_soft_limits()
     Relay().run()
-    os._exit(0)

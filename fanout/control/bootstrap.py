@@ -8,13 +8,15 @@
 
 from __future__ import annotations
 
-import json
+import hashlib
 import shlex
 import sys
 import zlib
 from collections.abc import Sequence
 from functools import cache
-from importlib import resources
+from pathlib import Path
+
+from fanout import agent
 
 READY = b"<fanout-ready>\n"
 RUNNING = b"<fanout-running>\n"
@@ -30,35 +32,33 @@ _TOO_OLD = 97
 _FIRST_STAGE = """\
 import sys
 if sys.version_info < (3, 8): sys.exit({too_old})
-import os, select, zlib, json
-from importlib.machinery import ModuleSpec
+import os, select, zlib
 data = b""
 while len(data) < {size}:
     select.select([0], [], [])
     data += os.read(0, {size} - len(data)) or sys.exit(1)
-sources = json.loads(zlib.decompress(data))
-class Importer:
-    def find_spec(self, name, path, target=None):
-        return ModuleSpec(name, self, is_package=name.count(".") < 2) if name in sources else None
-    def create_module(self, spec): pass
-    def exec_module(self, module):
-        exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
-sys.meta_path.insert(0, Importer())
-from fanout.agent.relay import main
-os.write(1, {running!r})
-main()
+parts = zlib.decompress(data).split(bytes(1))
+sources = dict(zip(map(bytes.decode, parts[::2]), parts[1::2]))
+exec(compile(sources["fanout.agent.loader"], "fanout.agent.loader", "exec"))
+run({digest!r}, sources, {running!r})
 """
 
 
 @cache
 def agent_payload() -> bytes:
     """Read once, so that a controller keeps sending its own version after fanout is upgraded."""
-    sources = {"fanout": ""}
-    for file in resources.files("fanout.agent").iterdir():
-        if file.name.endswith(".py"):
-            module = f"fanout.agent.{file.name[:-3]}".removesuffix(".__init__")
-            sources[module] = file.read_text(encoding="utf-8")
-    return zlib.compress(json.dumps(sources).encode("ascii"))
+    parts = [b"fanout", b""]
+    for file in sorted(Path(agent.__file__).parent.glob("*.py")):
+        parts += [f"fanout.agent.{file.stem}".removesuffix(".__init__").encode(), file.read_bytes()]
+    return zlib.compress(b"\0".join(parts))
+
+
+@cache
+def _first_stage() -> str:
+    payload = agent_payload()
+    digest = hashlib.sha256(payload).hexdigest()
+    stage = _FIRST_STAGE.format(too_old=_TOO_OLD, size=len(payload), digest=digest, running=RUNNING)
+    return shlex.quote(f"exec({stage!r})")
 
 
 def _quote_path(path: str) -> str:
@@ -67,15 +67,13 @@ def _quote_path(path: str) -> str:
 
 def start_message(trainer_pythons: Sequence[str], *, is_local: bool) -> bytes:
     """All that follows READY. The trainer's Python serves where the system's is missing or too old."""
-    payload = agent_payload()
-    stage = _FIRST_STAGE.format(too_old=_TOO_OLD, size=len(payload), running=RUNNING)
     pythons = [sys.executable] if is_local else ["python3", "/usr/bin/python3", *trainer_pythons, "python"]
     names = " ".join(_quote_path(python) for python in pythons if "\n" not in python)
     # -I keeps the working directory and PYTHONPATH from shadowing the standard library.
     # Python 2 refuses that option with status 2; 126 and 127 are the shell's "cannot run".
     line = (
         f'for p in {names}; do command -v "$p" >/dev/null || continue; '
-        f'"$p" -I -S -X utf8 -c {shlex.quote(f"exec({stage!r})")} fanout-agent; '
+        f'"$p" -I -S -X utf8 -c {_first_stage()} fanout-agent; '
         f"case $? in 2|{_TOO_OLD}|126|127) ;; *) exit;; esac; done; echo '{NO_PYTHON}' >&2\n"
     )
-    return line.encode("utf-8", "surrogateescape") + payload
+    return line.encode("utf-8", "surrogateescape") + agent_payload()

@@ -111,10 +111,17 @@ class Connector:
                     else:
                         results.settle(index, outcome)
 
-        workers = [_start(work) for _ in waiting[: PARALLEL_LOGINS[self._options.transport]]]
+        workers = [_start(work) for _ in waiting[: self._most_logins(len(hosts))]]
         for worker in workers:
             worker.join()
         return unknown
+
+    def _most_logins(self, nodes: int) -> int:
+        """Under a low hard limit, each node gets its one descriptor and the logins share the rest."""
+        most, limit = PARALLEL_LOGINS[self._options.transport], resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit == resource.RLIM_INFINITY:
+            return most
+        return max(min(most, (limit - nodes - 32) // DESCRIPTORS_PER_NODE), 1)
 
     def _outcome(self, host: Host, command: str, batch: Batch) -> Pipe | Fault:
         try:

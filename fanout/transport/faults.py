@@ -5,6 +5,7 @@ The words leave the node's name out where they can, so that equal problems fold 
 
 from __future__ import annotations
 
+import errno
 import shlex
 from collections.abc import Sequence
 
@@ -81,14 +82,24 @@ def cancelled() -> Fault:
 
 
 def unexpected(error: Exception) -> Fault:
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return _out_of_descriptors()
     hint = "see whether plain ssh works; if it does, try --ssh openssh"
     return Fault("connecting failed on this machine", f"{type(error).__name__}: {error}", hint)
+
+
+def _out_of_descriptors() -> Fault:
+    return Fault(
+        "this machine allows too few open files", hint="have the hard limit raised: see `ulimit -Hn`"
+    )
 
 
 def unreachable(said: str, *, through_bastion: bool = False) -> Fault:
     """`said` is the system's text for the error, from here, from ssh or from a jump host."""
     text = said.lower()
     where = " (tried from the jump host)" if through_bastion else ""
+    if "too many open files" in text and not through_bastion:
+        return _out_of_descriptors()
     if "prohibited" in text:
         hint = "its sshd must allow this: see AllowTcpForwarding and PermitOpen"
         return Fault("the jump host does not forward connections to it", said, hint)

@@ -146,3 +146,25 @@ def test_ps_lists_jobs_and_names_find_them(head):
     assert status(head, "sweep")["id"] == running
     assert "there is no job 'other'" in head.run("status", "other", status=2).stderr
     head.run("kill", "sweep")
+
+
+@pytest.mark.agent
+def test_the_compiled_agent_is_kept_and_used_only_if_whole_and_private(head, tmp_path):
+    folder = tmp_path / "state"
+
+    def run_and_find_cache():
+        head.run("run", "--no-python", "true", env={"FANOUT_NODE_DIR": folder})
+        wait_until(lambda: not head.processes(), "the relay to leave")
+        (cache,) = folder.glob(".agent-*")
+        return cache
+
+    cache = run_and_find_cache()
+    whole, written = cache.read_bytes(), cache.stat().st_mtime_ns
+    assert run_and_find_cache().stat().st_mtime_ns == written
+    for damaged in (b"", whole[:-9], whole[:-900] + bytes(900)):
+        cache.write_bytes(damaged)
+        assert run_and_find_cache().read_bytes() != damaged
+
+    written = cache.stat().st_mtime_ns
+    folder.chmod(0o777)
+    assert run_and_find_cache().stat().st_mtime_ns > written

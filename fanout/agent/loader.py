@@ -1,0 +1,86 @@
+"""Imports the agent from the sources that the head sent. It runs first, so it imports none of them.
+
+Compiling is the largest part of a node's start, so the result is kept for the next connection.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+import zlib
+from importlib.machinery import ModuleSpec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Callable
+
+_CACHE = f".agent-{sys.implementation.cache_tag}"
+
+
+class Loader:
+    def __init__(self, digest: str, sources: dict[str, bytes]) -> None:
+        self._sources = sources
+        self._heading = f"{digest} {sys.version}\0".encode()
+        self._compiled: dict[str, bytes] = {}
+        self._has_news = False
+
+    def find_spec(self, name: str, _path: object, _target: object = None, /) -> ModuleSpec | None:
+        if name not in self._sources:
+            return None
+        return ModuleSpec(name, self, is_package=name.count(".") < 2)  # type: ignore[arg-type]
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name not in self._compiled:
+            self._compiled[name] = marshal.dumps(compile(self._sources[name], name, "exec"))
+            self._has_news = True
+        exec(marshal.loads(self._compiled[name]), vars(module))
+
+    def recall(self, folder: int) -> None:
+        with open(os.open(_CACHE, os.O_RDONLY, dir_fd=folder), "rb") as file:
+            seal, data = file.read(len(self._seal(b""))), file.read()
+        if seal == self._seal(data):
+            self._compiled = marshal.loads(data)
+
+    def keep(self, folder: int) -> None:
+        """A torn or mixed file fails its checksum, so writers need no lock."""
+        if self._has_news:
+            data = marshal.dumps(self._compiled)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with open(os.open(_CACHE, flags, 0o600, dir_fd=folder), "wb") as file:
+                file.write(self._seal(data) + data)
+
+    def _seal(self, data: bytes) -> bytes:
+        return self._heading + zlib.crc32(data).to_bytes(4, "big")
+
+
+def _in_state_folder(action: Callable[[int], None]) -> None:
+    """Only in a folder that nobody else can write to, since what is read there gets run."""
+    path = os.environ.get("FANOUT_NODE_DIR") or f"/var/tmp/fanout-{os.getuid()}"
+    try:
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(folder)
+            if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+                action(folder)
+        finally:
+            os.close(folder)
+    except OSError:
+        pass
+
+
+def run(digest: str, sources: dict[str, bytes], running: bytes) -> None:
+    loader = Loader(digest, sources)
+    _in_state_folder(loader.recall)
+    sys.meta_path.insert(0, loader)
+    from fanout.agent import relay
+
+    os.write(1, running)
+    relay.main()
+    _in_state_folder(loader.keep)
+    os._exit(0)
