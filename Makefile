@@ -3,10 +3,13 @@ BIN := .venv/bin
 # As if activated: jobs run the `python` on PATH. sshd is often outside a user's PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
 
-.PHONY: chaos demo test lint frameworks bench
+.PHONY: demo test lint frameworks bench chaos release-check pictures
 
 demo: .venv/installed
 	$(BIN)/fanout run --nproc-per-node 4 examples/ring_allreduce.py
+
+# Most tests wait more than they compute, so more workers than cores pay.
+WORKERS ?= 4
 
 # make test ARGS="-k kill -x"
 test: .venv/installed-dev
@@ -14,7 +17,7 @@ test: .venv/installed-dev
 		echo "The tests need $$program: install openssh-server and openssh-client. No service need run." >&2; \
 		exit 1; }; done
 	$(BIN)/python -m tests.harness.images
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -31,9 +34,14 @@ bench: .venv/installed-dev
 # make chaos ROUNDS=20 SEED=1000
 ROUNDS ?= 200
 SEED ?= 0
-chaos: .venv/installed-dev
-	$(BIN)/python -m tests.harness.images
-	FANOUT_CHAOS_ROUNDS=$(ROUNDS) FANOUT_CHAOS_SEED=$(SEED) $(BIN)/pytest tests/faults/test_chaos.py $(ARGS)
+chaos:
+	FANOUT_CHAOS_ROUNDS=$(ROUNDS) FANOUT_CHAOS_SEED=$(SEED) $(MAKE) test ARGS="tests/faults/test_chaos.py $(ARGS)"
+
+release-check: .venv/installed-dev
+	scripts/check-release
+
+pictures: .venv/installed-dev
+	$(BIN)/python scripts/make-pictures
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ from tests.harness.machine import CHECKOUT, Machine, check_status, decode, trans
 from tests.harness.processes import Mark
 from tests.harness.running import Running, Terminal
 
-ENVIRONMENT_BIN = Path(sys.executable).parent
+ENVIRONMENT_BIN = Path(os.environ.get("FANOUT_TEST_INSTALLATION", sys.prefix), "bin")
 FANOUT = ENVIRONMENT_BIN / "fanout"
 
 
