@@ -88,8 +88,9 @@ class Follower:
         ).start()
 
     def try_now(self) -> None:
+        self._asked_at = time.monotonic()
         if self.link is None:
-            self.has_caught_up, self._asked_at = False, time.monotonic()
+            self.has_caught_up = False
             is_stale = self.node.unreachable and time.monotonic() - self._tried_at > _STALE_TRY_SECONDS
             if self.retry_at is not None or (is_stale and not self.node.needs_login):
                 self.connect()
@@ -165,7 +166,8 @@ class Follower:
         if was_working:
             self._last_contact = time.time() - (time.monotonic() - link.last_heard)
         self._unreachable(closed.result(), needs_login=False)
-        if was_working:
+        # A login from before someone asked says nothing of the node as it is now.
+        if was_working or self._tried_at < self._asked_at:
             self.try_now()
 
     def _unreachable(self, problem: Problem, *, needs_login: bool) -> None:

@@ -1,5 +1,6 @@
 """Lost nodes, and killed supervisors."""
 
+import psutil
 import pytest
 
 from tests.harness.jobs import (
@@ -107,3 +108,22 @@ def test_kill_names_a_process_that_it_may_not_end(head, make_cluster):
     complaint = head.run("kill", "--grace", "0", status=125).stderr
     assert f"as-root (pid {pid})" in complaint
     node.end([pid])
+
+
+def test_kill_does_not_take_an_old_login_that_breaks_for_its_answer(head, cluster):
+    node = cluster.nodes[0]
+    job = start_and_wait_for(head, "ready", 1, "-H", cluster.hostfile(""), *act(head, "*:say=ready,hang"))
+    node.stop_sshd()
+    head.run("kill", status=125)
+    stuck, freed = head.project / "stuck", head.project / "freed"
+    node.install("python3", f"#!/bin/sh\ntouch {stuck}\nuntil [ -e {freed} ]; do sleep 0.05; done\nexit 1\n")
+    node.start_sshd()
+    wait_until(stuck.exists, "the controller's next login")
+    (node.bin / "python3").unlink()
+    (controller,) = (psutil.Process(one.pid) for one in head.processes() if "control.main" in one.cmdline)
+    threads = controller.num_threads()
+    kill = head.start("kill", job)
+    wait_until(lambda: controller.num_threads() > threads, "kill to reach the controller")
+    freed.touch()
+    kill.wait(status=0)
+    assert job_processes(node) == []
