@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tests.harness.cluster import in_parallel
 from tests.harness.docker_cluster import DockerCluster
+from tests.harness.images import engine, node_image
 from tests.harness.keys import make_key
 from tests.harness.machine import CHECKOUT
 from tests.harness.waiting import wait_until
@@ -99,15 +100,27 @@ def start_rig(node_count, packages):
         shared.mkdir()
         shared.chmod(0o777)
         key = make_key(folder / "client_key")
-        with DockerCluster(
-            folder, 1 + node_count, client_key=key, shared=shared, packages=packages
-        ) as cluster:
+        options = {"packages": packages, "mounts": [f"{_copy_programs(packages, folder)}:/usr"]}
+        with DockerCluster(folder, 1 + node_count, client_key=key, shared=shared, **options) as cluster:
             _let_all_log_in(cluster, key, shared / "ssh")
             _install_fanout(cluster.nodes[0], shared / "site")
             work = shared / "work"
             work.mkdir()
             work.chmod(0o777)
             yield Rig(cluster, work)
+
+
+def _copy_programs(packages, folder):
+    """The image's /usr, on an ordinary disk. Docker's own storage may be FUSE, which no real node has."""
+    container = engine().containers.create(node_image(*packages))
+    try:
+        with subprocess.Popen(["tar", "-x", "-C", folder], stdin=subprocess.PIPE) as tar:
+            tar.stdin.writelines(container.get_archive("/usr")[0])
+    finally:
+        container.remove()
+    if tar.returncode:
+        raise RuntimeError("tar could not unpack the image's /usr")
+    return folder / "usr"
 
 
 def _let_all_log_in(cluster, key, folder):

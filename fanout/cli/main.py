@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import os
 import sys
@@ -134,14 +133,6 @@ def _run() -> int:
 
 
 def main() -> None:
-    # Imports make many objects and no garbage, and at the usual threshold are searched for it often.
-    gc.set_threshold(50_000)
-    for descriptor in (0, 1, 2):
-        try:
-            os.fstat(descriptor)
-        except OSError:
-            # Left closed, its number would go to the next socket, and output with it.
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     status = _run()
     with contextlib.suppress(OSError, AttributeError):
         sys.stdout.flush()

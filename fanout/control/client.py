@@ -10,14 +10,11 @@ import itertools
 import os
 import select
 import socket
-import subprocess
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from fanout.agent.frames import PROTOCOL, Decoder, Message, encode_message
-from fanout.control import sockets
+from fanout.control import sockets, standby
 from fanout.control.progress import Progress
 from fanout.control.state import JobState, apply, fold
 from fanout.errors import FanoutError, UsageError
@@ -27,12 +24,6 @@ from fanout.transport.base import Prompter
 
 _MOST_CRASHES = 3
 _TAKEOVER_SECONDS = 30.0
-
-# Ours may not be installed, but on a path that the caller added. The working directory is left out.
-_START = (
-    "import sys; sys.path = [*filter(None, sys.path), sys.argv.pop(1)]; "
-    "from fanout.control.main import main; main()"
-)
 
 
 class Client:
@@ -202,19 +193,8 @@ class Client:
                 listener = cleanup.enter_context(sockets.listen(self.folder.socket))
                 log = cleanup.enter_context(self.folder.controller_log.open("wb"))
                 connection = self._connect()
-                library = str(Path(__file__).parents[2])
-                descriptors = (lock, listener.fileno())
-                mode = "launch" if self._may_launch else "resume"
-                subprocess.run(
-                    [sys.executable, "-c", _START, library, self.folder.path, *map(str, descriptors), mode],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd="/",
-                    pass_fds=descriptors,
-                    start_new_session=True,
-                    check=True,
-                )
-        except (OSError, subprocess.CalledProcessError) as error:
+                descriptors = [lock, listener.fileno(), log.fileno()]
+                standby.take().hand_over(str(self.folder.path), descriptors, may_launch=self._may_launch)
+        except OSError as error:
             raise FanoutError(f"cannot start a controller for job {self.folder.id}: {error}") from None
         return connection

@@ -1,30 +1,51 @@
-"""The controller's process: its arguments are FOLDER LOCK_FD SOCKET_FD launch|resume."""
+"""The controller's process. Its stdin is a socket, on which it is told its job: see standby.py."""
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
 
-def main() -> None:
-    folder, lock, listener, mode = sys.argv[1:]
-    # Our starter waits for this first process, and so is left with no child to reap.
-    if os.fork():
-        os._exit(0)
-    for descriptor in (lock, listener):
-        os.set_inheritable(int(descriptor), False)
-
+def _serve() -> None:
+    import contextlib
     import socket
     from pathlib import Path
+
+    # A failure comes again below, when there is a log for it.
+    with contextlib.suppress(Exception):
+        import fanout.control.controller  # noqa: F401
+
+    with socket.socket(fileno=os.dup(0)) as starter, open(os.devnull) as nothing:
+        order, descriptors, *_ = socket.recv_fds(starter, 8192, 3)
+        os.dup2(nothing.fileno(), 0)
+    if not order:
+        return
+    mode, _, folder = os.fsdecode(order).partition(" ")
+    lock, listener, log = descriptors
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.close(log)
+    for descriptor in (lock, listener):
+        os.set_inheritable(descriptor, False)
 
     from fanout.control.controller import Controller
     from fanout.control.fleet import raise_descriptor_limit
     from fanout.store.job_folder import JobFolder
 
+    raise_descriptor_limit()
+    controller = Controller(JobFolder(Path(folder)), socket.socket(fileno=listener))
+    controller.run(may_launch=mode == "launch")
+
+
+def main() -> None:
+    # Our starter waits for this first process, and so is left with no child to reap.
+    if os.fork():
+        os._exit(0)
+    # Loading modules and planning make many objects and no garbage.
+    gc.set_threshold(100_000)
     try:
-        raise_descriptor_limit()
-        controller = Controller(JobFolder(Path(folder)), socket.socket(fileno=int(listener)))
-        controller.run(may_launch=mode == "launch")
+        _serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
         sys.stderr.flush()

@@ -9,13 +9,15 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from fanout.agent.contents import is_code
 from fanout.errors import UsageError
 from fanout.hosts.text import decode_text
 from fanout.store.home import fanout_home
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 IGNORE_FILES = (".gitignore", ".fanoutignore")
 _NEVER_SENT = {".git", ".hg", ".svn", "__pycache__"}
@@ -23,7 +25,7 @@ _SIGNS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 # A folder that is never sent may hold a whole data set, and a restart must not wait for its listing.
 _MOST_CHECKED = 20_000
 
-_Rules = list[tuple[str, GitIgnoreSpec]]
+_Rules = list[tuple[str, "GitIgnoreSpec"]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class ProjectFile:
 
 
 def _read_rules(folder: Path) -> GitIgnoreSpec | None:
+    from pathspec import GitIgnoreSpec
+
     lines = []
     for path in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
         lines += decode_text(path.read_bytes(), str(path), keep_stray_bytes=True).splitlines()

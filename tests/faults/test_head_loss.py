@@ -81,9 +81,9 @@ def test_without_a_head_a_node_stops_its_own_ranks_when_one_fails(head, cluster)
 @pytest.mark.agent
 @pytest.mark.parametrize(("option", "reason"), [("--timeout", "its time limit"), ("--lease", "--lease")])
 def test_nodes_enforce_limits_without_a_head(head, cluster, option, reason):
-    job = detach(head, "-H", cluster.hostfile("", ""), option, "3", *act(head, "*:hang"))
+    detach(head, "-H", cluster.hostfile("", ""), option, "3", *act(head, "*:hang"))
     for process in head.processes():
-        if job in process.cmdline:
+        if "fanout.control.main" in process.cmdline:
             os.kill(process.pid, signal.SIGKILL)
     for node in cluster.nodes:
         node.wait_until_idle()

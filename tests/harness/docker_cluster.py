@@ -26,6 +26,7 @@ class DockerCluster(Cluster):
     bastion: the nodes refuse the head, and `cluster.bastion` does not.
     tmpfs: sizes by path, such as {"/var/tmp": "1m"}.
     packages: Debian packages to add to the image.
+    mounts: more of them, as Docker writes them.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class DockerCluster(Cluster):
         bastion=False,
         tmpfs=None,
         packages=(),
+        mounts=(),
     ):
         super().__init__(folder)
         self.name = f"{LABEL}-{secrets.token_hex(4)}"
@@ -55,6 +57,7 @@ class DockerCluster(Cluster):
         self._has_bastion = bastion
         self._tmpfs = {path: f"size={size},mode=1777,exec" for path, size in (tmpfs or {}).items()}
         self._packages = packages
+        self._mounts = mounts
         self._networks = []
 
     @property
@@ -81,7 +84,7 @@ class DockerCluster(Cluster):
         # It must exist now for an environment that is made later to show.
         environments = Path(os.environ.get("FANOUT_TEST_ENVS") or CHECKOUT / ".envs").absolute()
         environments.mkdir(exist_ok=True)
-        mounts = [f"{self._shared}:{self._shared}"]
+        mounts = [f"{self._shared}:{self._shared}", *self._mounts]
         mounts += [f"{environments}:{path}:ro" for path in {environments, environments.resolve()}]
 
         def boot(node):
