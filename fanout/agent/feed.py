@@ -58,8 +58,10 @@ class Feed:
                 self._supervisor.sendall(encode_message(command))
 
     def acknowledge(self, count: int) -> None:
+        was_held_up = self._unacknowledged >= WINDOW_BYTES
         self._unacknowledged -= count
-        self._send_output()
+        if was_held_up:
+            self._send_output()
 
     def close(self) -> None:
         self._drop_supervisor()

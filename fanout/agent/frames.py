@@ -48,15 +48,18 @@ class Chunk(NamedTuple):
     data: bytes
 
 
-def encode_frame(kind: int, payload: bytes) -> bytes:
-    if len(payload) > MAX_PAYLOAD:
-        raise FrameError(f"a frame of {len(payload)} bytes is too large")
-    return _HEADER.pack(_MAGIC, kind, len(payload), zlib.crc32(payload, kind)) + payload
+def encode_frame(kind: int, payload: bytes, bulk: bytes = b"") -> bytes:
+    """`bulk` continues the payload, and is copied only once."""
+    length = len(payload) + len(bulk)
+    if length > MAX_PAYLOAD:
+        raise FrameError(f"a frame of {length} bytes is too large")
+    checksum = zlib.crc32(bulk, zlib.crc32(payload, kind))
+    return b"".join((_HEADER.pack(_MAGIC, kind, length, checksum), payload, bulk))
 
 
 def encode_message(message: Message, blob: bytes = b"") -> bytes:
     text = json.dumps(message, separators=(",", ":")).encode("ascii")
-    return encode_frame(MESSAGE, _TEXT_LENGTH.pack(len(text)) + text + blob)
+    return encode_frame(MESSAGE, _TEXT_LENGTH.pack(len(text)) + text, blob)
 
 
 def decode_message(frame: Frame) -> tuple[Message, bytes]:
@@ -71,7 +74,7 @@ def decode_message(frame: Frame) -> tuple[Message, bytes]:
 
 
 def encode_chunk(chunk: Chunk) -> bytes:
-    return encode_frame(OUTPUT, _CHUNK.pack(chunk.time, chunk.rank, chunk.stream) + chunk.data)
+    return encode_frame(OUTPUT, _CHUNK.pack(chunk.time, chunk.rank, chunk.stream), chunk.data)
 
 
 def decode_chunk(frame: Frame) -> Chunk:
@@ -108,7 +111,8 @@ class Decoder:
             end = _HEADER.size + length
             if len(buffer) < end:
                 return
-            payload = bytes(buffer[_HEADER.size : end])
+            with memoryview(buffer) as view:
+                payload = view[_HEADER.size : end].tobytes()
             if zlib.crc32(payload, kind) != checksum:
                 raise FrameError(f"wrong checksum at byte {self.consumed}")
             del buffer[:end]

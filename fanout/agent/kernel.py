@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import resource
 import signal
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_NAME = 15
 _SET_CHILD_SUBREAPER = 36
+_SET_PIPE_SIZE = 1031
 
 try:
     import ctypes
@@ -33,6 +35,11 @@ def die_with_parent() -> None:
 
 def set_process_name(name: str) -> None:
     _prctl(_SET_NAME, name.encode())
+
+
+def enlarge_pipe(descriptor: int, size: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, _SET_PIPE_SIZE, size)
 
 
 def raise_soft_limits() -> None:

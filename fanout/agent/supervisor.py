@@ -32,8 +32,12 @@ if TYPE_CHECKING:
 CULPRIT_PATIENCE = 3.0
 
 _PIPE_BYTES = 65536
+# Only for a rank that needs it: a user's pipes may hold 64 MB in all before new ones are made tiny.
+_BUSY_PIPE_BYTES = 256 << 10
 # Unbuffered ranks write a few bytes at a time. Pausing after a thin read turns those into one chunk.
-_GATHER_SECONDS = 0.002
+_GATHER_SECONDS = 0.004
+# Each wake-up of the relay costs the head a dozen thread switches, so a stream of output gets few.
+_OUTPUT_NEWS_SECONDS = 0.05
 
 
 class Supervisor:
@@ -56,10 +60,12 @@ class Supervisor:
         self._held: list[Message] = order["ranks"]
         self._running: dict[int, Rank] = {}
         self._pipes: dict[int, Rank] = {}
+        self._busy_pipes: set[int] = set()
         self._awaited_ports: dict[int, int] = {}
         self._terminated: set[tuple[int, int]] = set()
         self._chunks: list[bytes] = []
-        self._has_news = False
+        self._has_news = self._has_new_output = False
+        self._next_news_at = 0.0
         self._told_of_space = False
         self._kill_at: float | None = None
         self._done = False
@@ -104,26 +110,30 @@ class Supervisor:
         self._has_news = True
 
     def _flush(self) -> None:
-        written = self._write_output()
+        is_thin = 0 < max(map(len, self._chunks), default=0) < _BUSY_PIPE_BYTES // 4
+        self._write_output()
+        if self._has_new_output and time.monotonic() < self._next_news_at:
+            self._loop.set_timer("news", self._next_news_at - time.monotonic(), lambda: None)
+        elif self._has_new_output:
+            self._has_news, self._next_news_at = True, time.monotonic() + _OUTPUT_NEWS_SECONDS
         if self._has_news:
-            self._has_news = False
+            self._has_news = self._has_new_output = False
             for relay in self._relays:
                 # A full socket already holds a wake-up, and a closed one is noticed on reading.
                 with contextlib.suppress(OSError):
                     relay.send(b".")
-        if 0 < written < _PIPE_BYTES // 2 and not self._done:
+        if is_thin and not self._done:
             time.sleep(_GATHER_SECONDS)
 
-    def _write_output(self) -> int:
+    def _write_output(self) -> None:
         frames = b"".join(self._chunks)
         if frames:
             self._chunks.clear()
             self._output.append(frames)
-            self._has_news = True
+            self._has_new_output = True
             if self._output.short_of_space and not self._told_of_space:
                 self._told_of_space = True
                 self._record("short_of_space", folder=self._folder.root)
-        return len(frames)
 
     def _accept_relay(self) -> None:
         relay = self._listener.accept()[0]
@@ -210,9 +220,12 @@ class Supervisor:
     def _read(self, descriptor: int) -> int:
         rank = self._pipes[descriptor]
         try:
-            data = os.read(descriptor, _PIPE_BYTES)
+            data = os.read(descriptor, _BUSY_PIPE_BYTES)
         except BlockingIOError:
             return 0
+        if len(data) >= _PIPE_BYTES // 2 and descriptor not in self._busy_pipes:
+            self._busy_pipes.add(descriptor)
+            kernel.enlarge_pipe(descriptor, _BUSY_PIPE_BYTES)
         if data:
             now, stream = time.time(), rank.streams[descriptor]
             rank.note_output(stream, data, now)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
+
+from fanout.control.tuning import tune_memory
 
 _STARTS_NO_JOB = {"--dry-run", "-h", "--help", "--help-all"}
 
@@ -16,8 +17,7 @@ def main() -> None:
         except OSError:
             # Left closed, its number would go to the next socket, and output with it.
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    # Loading modules makes many objects and no garbage.
-    gc.set_threshold(100_000)
+    tune_memory()
     # A wrong guess only costs time.
     if sys.argv[1:2] == ["run"] and _STARTS_NO_JOB.isdisjoint(sys.argv):
         from fanout.control import standby

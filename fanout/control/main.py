@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
+
+from fanout.control.tuning import tune_memory
 
 
 def _serve() -> None:
@@ -42,8 +43,7 @@ def main() -> None:
     # Our starter waits for this first process, and so is left with no child to reap.
     if os.fork():
         os._exit(0)
-    # Loading modules and planning make many objects and no garbage.
-    gc.set_threshold(100_000)
+    tune_memory()
     try:
         _serve()
     except BaseException:

@@ -48,6 +48,8 @@ class Connector:
         self._beyond_fabric: set[Hashable] = set()
         self._batches: set[Batch] = set()
         self._closed = False
+        if self._options.transport != "openssh":
+            _start(self._load_fabric)
 
     def open_all(self, hosts: Sequence[Host], command: str, on_result: OnResult) -> None:
         """Call `on_result` once per host, from any thread, and return when all are settled."""
@@ -148,6 +150,11 @@ class Connector:
         pipe = openssh.open(settings, command, batch)
         self._beyond_fabric.add(settings.account)
         return pipe
+
+    def _load_fabric(self) -> None:
+        """While ssh reads its config. If this fails, the first login does too, and says why."""
+        with contextlib.suppress(Exception):
+            self._fabric_router()
 
     def _fabric_router(self) -> Router[Any]:
         with self._fabric_import:

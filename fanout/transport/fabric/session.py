@@ -13,11 +13,13 @@ import paramiko
 from fanout.transport.fabric.streams import splice
 from fanout.transport.settings import Settings
 from fanout.transport.tail import Tail
-from fanout.transport.wire import READ_SIZE, Wire
+from fanout.transport.wire import Wire
 
 _GONE = (EOFError, OSError, paramiko.SSHException)
 # paramiko copies what is left to send after each packet.
 WRITE_SIZE = 1 << 18
+# And it moves what is left to read after each partial read.
+_WHOLE_WINDOW = 1 << 21
 
 
 class ChannelPipe:
@@ -55,7 +57,7 @@ class ChannelPipe:
 
 def _receive(recv: Callable[[int], bytes]) -> bytes:
     try:
-        return recv(READ_SIZE)
+        return recv(_WHOLE_WINDOW)
     except _GONE:
         return b""
 
