@@ -100,7 +100,9 @@ def start_rig(node_count, packages):
         shared.mkdir()
         shared.chmod(0o777)
         key = make_key(folder / "client_key")
-        options = {"packages": packages, "mounts": [f"{_copy_programs(packages, folder)}:/usr"]}
+        # Docker's own storage may be FUSE, which no real node has. Volumes are on an ordinary disk.
+        mounts = [f"{_copy_programs(packages, folder)}:/usr", "/home", "/tmp", "/var/tmp"]
+        options = {"packages": packages, "mounts": mounts}
         with DockerCluster(folder, 1 + node_count, client_key=key, shared=shared, **options) as cluster:
             _let_all_log_in(cluster, key, shared / "ssh")
             _install_fanout(cluster.nodes[0], shared / "site")
@@ -111,7 +113,7 @@ def start_rig(node_count, packages):
 
 
 def _copy_programs(packages, folder):
-    """The image's /usr, on an ordinary disk. Docker's own storage may be FUSE, which no real node has."""
+    """The image's /usr, once for all nodes."""
     container = engine().containers.create(node_image(*packages))
     try:
         with subprocess.Popen(["tar", "-x", "-C", folder], stdin=subprocess.PIPE) as tar:

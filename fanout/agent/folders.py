@@ -127,9 +127,12 @@ class AttemptFolder:
         return connection
 
     def remove(self) -> None:
-        import shutil
-
-        shutil.rmtree(os.path.join(self.path, HOOK_FOLDER), ignore_errors=True)
+        # By hand, since importing shutil would be a fifth of a short job's cost on a node.
+        for folder, _, names in os.walk(os.path.join(self.path, HOOK_FOLDER), topdown=False):
+            with contextlib.suppress(OSError):
+                for name in names:
+                    os.unlink(os.path.join(folder, name))
+                os.rmdir(folder)
         sent = (MAPPING_FILE, *(self.describe() or {}).get("files", ()))
         with contextlib.suppress(OSError):
             for name in os.listdir(self.path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import signal
+from functools import lru_cache
 from typing import NoReturn
 
 from fanout.agent import kernel
@@ -14,16 +15,22 @@ from fanout.agent.frames import STDERR, STDOUT, Message
 TAIL_BYTES = {STDOUT: 2048, STDERR: 8192}
 TRACEBACK_START = "Traceback (most recent call last):"
 
-_PEER_WENT_AWAY = re.compile(
+_PEER_WENT_AWAY = (
     r"connection (reset|closed) by (remote )?peer|connection (refused|was likely closed)|broken pipe"
-    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes|socket closed|peer closed",
-    re.IGNORECASE,
+    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes|socket closed|peer closed"
 )
 
 
 def blames_a_peer(stderr: str) -> bool:
     """Whether a rank's last error is what one sees when another rank has gone."""
-    return bool(_PEER_WENT_AWAY.search(stderr.rpartition(TRACEBACK_START)[2]))
+    return bool(re.search(_PEER_WENT_AWAY, stderr.rpartition(TRACEBACK_START)[2], re.IGNORECASE))
+
+
+@lru_cache(maxsize=None)
+def _changed_signals() -> list[int]:
+    """Those that this process handles or ignores, by now for good."""
+    numbers = set(range(1, signal.NSIG)) - {signal.SIGKILL, signal.SIGSTOP}
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_DFL, None)]
 
 
 class Rank:
@@ -39,7 +46,7 @@ class Rank:
         self._report, report_end = os.pipe()
         supervisor = os.getpid()
         # Until the child has its own handlers, a signal to it would be written to our wake-up pipe.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _changed_signals())
         try:
             self.pid = os.fork()
             if self.pid == 0:
@@ -96,7 +103,7 @@ def _become_rank(
             os.dup2(write_end, stream)
         # Ignored and blocked signals would survive exec.
         signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        for number in _changed_signals():
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if order["cpus"]:

@@ -1,0 +1,11 @@
+"""Settings of the interpreter, for processes that are fanout's own."""
+
+import gc
+
+
+def tune_memory() -> None:
+    # Loading modules and planning make many objects and no garbage.
+    gc.set_threshold(100_000)
+    # Once glibc has freed a block this large, it stops giving smaller ones back to the kernel at
+    # once. Otherwise every piece of output would be written to fresh pages.
+    bytes(2 << 20)
