@@ -4,7 +4,7 @@ import shlex
 import time
 from dataclasses import dataclass
 
-from bench.rows import Row
+from bench.rows import Row, spread
 from tests.harness.waiting import wait_until
 
 QUIET = "import socket, os, time; open(f'marks/{socket.gethostname()}.{os.getpid()}', 'w'); time.sleep(9999)"
@@ -14,6 +14,11 @@ for _ in range(int(sys.argv[1])):
     os.write(1, (os.urandom(49).hex() + ".\\n").encode() * 10000)
 open(f"marks/{socket.gethostname()}.{os.getpid()}", "w")
 time.sleep(9999)
+"""
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 SETTLING_SECONDS, WATCHING_SECONDS = 5, 30
 _PARTS = {"fanout.control.main": "controller", "fanout-super": "supervisor", "fanout-agent": "relay"}
@@ -89,8 +94,20 @@ def stalled(rig, row, _):
         yield f"{part:11} at its peak {small:5.1f} MB, then {large:5.1f} MB, {large / small - 1:+.1%}"
 
 
+def tail(rig, row, rounds):
+    for megabytes in (5, 500):
+        _start(rig, row, [rig.script(LOUD), str(megabytes)], "cat >/dev/null")
+        rig.head.run("fanout kill")
+        seconds = [rig.time(["fanout", "logs", "--tail", "100"]).seconds for _ in range(rounds)]
+        lines = rig.stdout.read_text().count("\n")
+        peak = int(rig.head.run(f"python3 -c {shlex.quote(PEAK)} fanout logs --tail 100").stdout) * 1024 / 1e6
+        _stop(rig)
+        yield f"{lines} lines of {megabytes * row.per_node:4} MB {spread(seconds)}, {peak:.0f} MB of memory"
+
+
 ROWS = [
     Row("quiet-node", f"A node with 8 quiet ranks, over {WATCHING_SECONDS} s", quiet_node, 1, 8),
     Row("quiet-head", f"The head with 128 quiet nodes, over {WATCHING_SECONDS} s", quiet_head, 128),
     Row("stalled", "2 ranks print 50 MB each, then 500 MB, and the reader stalls", stalled, 1, 2),
+    Row("tail", "fanout logs --tail 100", tail, 1, 2),
 ]

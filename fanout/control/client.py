@@ -36,6 +36,7 @@ class Client:
         owns_job: bool = False,
     ) -> None:
         """A job that is owned is killed when this client closes, or its process dies."""
+        folder.check_format()
         self.folder = folder
         self.state = JobState(folder.id)
         self.events: list[Message] = []

@@ -72,9 +72,12 @@ class JobFolder:
     def has_ended(self) -> bool:
         return self.summary.exists()
 
-    def read_request(self) -> Any:
+    def check_format(self) -> None:
         if (self.heading or {}).get("format", FORMAT) > FORMAT:
             raise UsageError(f"job {self.id} was started by a newer fanout", "upgrade fanout on this machine")
+
+    def read_request(self) -> Any:
+        self.check_format()
         request = read_json(self._request)
         if request is None or self.heading is None:
             raise UsageError(f"the folder of job {self.id} is damaged: {self.path}")
