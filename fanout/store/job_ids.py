@@ -6,7 +6,7 @@ import random
 
 _QUALITIES = """amber bold brisk calm civil clear cosy crisp deft eager early fair fleet fond frank gentle
 glad hardy hazy humble jolly keen kind level lively lucid mellow merry mild neat nimble noble plain plucky
-proud quick quiet rapid ready rosy royal sharp shy silent sleek snowy solid spry steady stout sunny swift
+proud quick quiet rapid regal rosy royal sharp shy silent sleek snowy solid spry steady stout sunny swift
 tidy tough trusty vivid warm wise witty young zesty"""
 _ANIMALS = """badger beaver bison camel crane deer dingo dove eagle egret elk falcon ferret finch fox gecko
 goose hare hawk heron ibex ibis jackal koala lark lemur llama lynx magpie marten mole moose newt orca osprey
