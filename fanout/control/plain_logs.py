@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fanout.agent.folders import TABLES_FILE
 from fanout.agent.frames import RESULTS, Chunk
-from fanout.control.state import AttemptState, JobState
+from fanout.control.state import AttemptState, JobState, NodeState
 from fanout.plan.spec import JobSpec
 from fanout.store.job_folder import JobFolder, read_json, write_json
 from fanout.store.log_reader import LogReader, Source
@@ -31,6 +31,7 @@ class PlainLogs:
         self._warn = warn
         self._reader = LogReader()
         self._names: list[dict[int, str]] = []
+        self._growing: list[tuple[int, NodeState]] = []
         self._already_written: dict[str, int] = {}
 
     def write_some(self) -> None:
@@ -39,7 +40,7 @@ class PlainLogs:
         try:
             for attempt in self._state.attempts[len(self._names) :]:
                 self._begin(self._directory, attempt)
-            self._reader.look_everywhere()
+            self._look_for_more()
             self._append(self._directory)
         except OSError as error:
             self._warn(
@@ -51,6 +52,12 @@ class PlainLogs:
         self.write_some()
         while self._directory and self._reader.has_more:
             self.write_some()
+
+    def _look_for_more(self) -> None:
+        """Not everywhere: after a thousand restarts that would be all that the controller does."""
+        for attempt, node in self._growing:
+            self._reader.look_again(attempt, node.index)
+        self._growing = [(attempt, node) for attempt, node in self._growing if not node.is_drained]
 
     def _begin(self, directory: Path, attempt: AttemptState) -> None:
         is_search = attempt.is_mapping_search
@@ -69,6 +76,7 @@ class PlainLogs:
         if self._state.mapping:
             (directory / "auto_parallel_rank_mapping.json").write_text(self._state.mapping)
         self._names.append(names)
+        self._growing += [(attempt.number, node) for node in attempt.nodes.values()]
         for node in attempt.nodes:
             self._reader.add(Source(attempt.number, node, self._folder.output(attempt.number, node)))
 
