@@ -155,9 +155,21 @@ class Attempts:
         )
         return [Note("warning", "", text)]
 
+    def _unclean(self, spec: JobSpec) -> list[Problem]:
+        """A node that was lost may answer the new launch before it has been cleared of the old one."""
+        labels = {host.label for host in spec.hosts}
+        followers = self._controller.followers
+        behind = [one for one in followers if one.node.host.label in labels and not one.node.is_over]
+        for follower in behind:
+            follower.try_now()
+        return [Problem(one.node.host.label, "ranks of an earlier attempt still run there") for one in behind]
+
     def _start(self, prepared: Prepared, notes: list[Note]) -> None:
-        self._is_busy, self._failing_since = False, None
         self._controller.viewers.show_progress(None)
+        if unclean := self._unclean(prepared.spec):
+            self._could_not_prepare(prepared.spec, unclean)
+            return
+        self._is_busy, self._failing_since = False, None
         if self._state.ended_at is not None or self._state.user_stop:
             return
         hosts = fold_hosts(host.label for host in prepared.spec.hosts)

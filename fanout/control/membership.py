@@ -14,6 +14,7 @@ import msgspec
 from fanout.control import roster
 from fanout.control.prepare import prepare
 from fanout.control.recovery import Pool
+from fanout.control.state import AttemptState
 from fanout.errors import FanoutError, LaunchError, Problem
 from fanout.hosts.discovery import Members, MemberSource, read_members
 from fanout.hosts.host import Host
@@ -46,6 +47,8 @@ class Membership:
         """When to check an unfit host again, and the wait before the check after that."""
         self._checking: set[str] = set()
         self._proven: set[str] = set()
+        self._doubted: set[str] = set()
+        """Failed a launch in a way that their own check cannot show. No running job is stopped for them."""
         self._complaints: set[str] = set()
         self._losses_seen: set[tuple[int, str]] = set()
         self._wanted: set[str] | None = None
@@ -87,6 +90,8 @@ class Membership:
     def leave_out(self, problems: Sequence[Problem], hosts: Sequence[Host]) -> bool:
         """After a launch failed. False if other hosts would not help."""
         blamed = roster.blame(problems, [host.label for host in hosts])
+        if all(problem.peer for problem in problems):
+            self._doubted.update(blamed)
         for problem in blamed.values():
             self._mark_unfit(problem)
         return bool(blamed)
@@ -100,10 +105,16 @@ class Membership:
         seated = set(self._seated())
         wanted = self._seat(self._fit())
         may_resize = is_running and self._pool.obeys_departures
+        if attempt and is_running and attempt.started == len(attempt.ranks):
+            self._doubted -= seated
+        # Or a launch that could do without a doubted host would try it again and again.
+        resting = set() if is_running or len(wanted) < self._pool.fewest else self._doubted
+        known = seated | self._proven | self._doubted
         for host in self._members():
             is_due = host.label in self._unfit and self._recheck[host.label][0] <= time.monotonic()
+            is_due = is_due and host.label not in resting
             # A running job is not stopped for a newcomer until that has passed the checks of a launch.
-            is_newcomer = may_resize and host.label not in seated | self._proven and host in wanted
+            is_newcomer = may_resize and host.label not in known and host in wanted
             if host.label not in self._checking and (is_newcomer or (is_due and self._is_clean(host.label))):
                 self._checking.add(host.label)
                 self._controller.in_background(partial(self._check, host))
@@ -153,11 +164,12 @@ class Membership:
 
     def _fit(self) -> list[Host]:
         self._note_losses()
-        return [
+        fit = (
             host
             for host in self._members()
             if host.label not in self._unfit and host.label not in self._checking
-        ]
+        )
+        return sorted(fit, key=lambda host: host.label in self._doubted)
 
     def _is_clean(self, label: str) -> bool:
         """Whether nothing of an earlier attempt can be left on it."""
@@ -172,8 +184,19 @@ class Membership:
                 node.loss or node.survivors or (node.is_set_aside and not node.is_over)
             ) and key not in self._losses_seen:
                 self._losses_seen.add(key)
+                self._recheck.pop(node.host.label, None)  # It has worked since its last trouble.
                 what = node.loss[1].what if node.loss else "processes of the last attempt may be left there"
                 self._mark_unfit(Problem(node.host.label, what), quietly=True)
+        if self._state.next_attempt and self._state.next_attempt["cause"] == "resize":
+            self._note_false_starts(self._state.attempts[-1])
+
+    def _note_false_starts(self, attempt: AttemptState) -> None:
+        for node in attempt.nodes.values():
+            key = (attempt.number, node.host.label)
+            if node.failed_to_start and not node.missed_commit and key not in self._losses_seen:
+                self._losses_seen.add(key)
+                self._doubted.add(node.host.label)
+                self._mark_unfit(node.failed_to_start)
 
     def _mark_unfit(self, problem: Problem, *, quietly: bool = False) -> None:
         label = problem.host
@@ -207,7 +230,7 @@ class Membership:
             self._mark_unfit(problem)
         else:
             self._unfit.pop(label, None)
-            self._proven.add(label)
+            self._proven |= {label} - self._doubted
 
     def _missing(self) -> dict[str, Problem]:
         members = {host.label for host in self._members()}
@@ -251,6 +274,7 @@ class Membership:
             # One that has just come back, or whose line was corrected, gets its check at once.
             for host in (host for host in found.hosts if host not in known):
                 self._proven.discard(host.label)
+                self._doubted.discard(host.label)
                 if host.label in self._recheck:
                     self._recheck[host.label] = (0.0, _FIRST_RECHECK_SECONDS)
             self._controller.record({"kind": "members", "hosts": msgspec.to_builtins(found.hosts)})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -10,11 +9,12 @@ from typing import Literal
 from fanout.control.recovery import Recovery
 from fanout.control.state import AttemptState, JobState
 from fanout.control.verdict import Verdict
+from fanout.hosts.ranges import fold_hosts
 
 # A trainer's way of asking for a restart, as under Paddle's launcher.
 RESTART_STATUS = 102
 
-_MOST_PORT_RELAUNCHES = 3
+_MOST_FREE_RELAUNCHES = 3
 # Frameworks bind their ports as they start. A later clash is about some other port.
 _START_UP_SECONDS = 600.0
 PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE|fail(ed)? to (listen|bind)", re.IGNORECASE)
@@ -24,7 +24,7 @@ _HEALTHY_SECONDS = 120.0
 _LONGEST_BACKOFF_SECONDS = 60.0
 _STRIKES = 2
 
-Cause = Literal["port", "mapped", "failure", "asked", "loss", "request", "resize"]
+Cause = Literal["port", "mapped", "failure", "asked", "loss", "request", "resize", "interrupted"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ def next_launch(state: JobState, verdict: Verdict, recovery: Recovery, spares: i
         return Relaunch(cause, stop.detail, used)
     if reason := _lost_port(state, verdict):
         return Relaunch("port", f"{reason}; starting again on fresh ports", used)
+    if verdict.outcome == "not_started" and (relaunch := _after_false_start(state, recovery, spares)):
+        return relaunch
 
     delay = _backoff(state)
     culprit = verdict.culprits[0] if verdict.culprits else None
@@ -72,6 +74,24 @@ def next_launch(state: JobState, verdict: Verdict, recovery: Recovery, spares: i
         reason = f"restart {used + 1} of {recovery.max_restarts}"
         return Relaunch("failure", reason, used + 1, delay, _repeat_offender(state, verdict))
     return None
+
+
+def _after_false_start(state: JobState, recovery: Recovery, spares: int) -> Relaunch | None:
+    """A job that was running well must not end of a mishap in its restart, or of one unfit newcomer."""
+    attempt = state.attempts[-1]
+    nodes = attempt.nodes.values()
+    unfit = [node.host.label for node in nodes if node.failed_to_start and not node.missed_commit]
+    if not unfit and attempt.number > 0 and _has_tries_left(state, "interrupted"):
+        return Relaunch("interrupted", "the last start was cut short; starting again", attempt.restarts)
+    others = len(nodes) - len(unfit)
+    if unfit and others and recovery.pool and others + spares >= recovery.pool.fewest:
+        return Relaunch("resize", f"going on without {fold_hosts(unfit)}", attempt.restarts)
+    return None
+
+
+def _has_tries_left(state: JobState, cause: Cause) -> bool:
+    last = [one["cause"] for one in state.relaunches[-_MOST_FREE_RELAUNCHES:]]
+    return last.count(cause) < _MOST_FREE_RELAUNCHES
 
 
 def _is_safe_to_follow(attempt: AttemptState) -> bool:
@@ -107,8 +127,7 @@ def _repeat_offender(state: JobState, verdict: Verdict) -> tuple[str, ...]:
 def _lost_port(state: JobState, verdict: Verdict) -> str | None:
     """Another program may take a port between our check and the rank's bind."""
     attempt = state.attempts[-1]
-    in_a_row = list(itertools.takewhile(lambda one: one["cause"] == "port", reversed(state.relaunches)))
-    if verdict.outcome != "failed" or len(in_a_row) >= _MOST_PORT_RELAUNCHES:
+    if verdict.outcome != "failed" or not _has_tries_left(state, "port"):
         return None
     for rank in (*attempt.failures, *attempt.early_servers):
         node, exit = attempt.nodes[rank.node], rank.exit

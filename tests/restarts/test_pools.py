@@ -186,6 +186,48 @@ def test_scale_sets_the_size(head, cluster):
     head.run("kill")
 
 
+def test_a_newcomer_that_cannot_start_ranks_does_not_end_the_job(head, make_cluster, tmp_path):
+    cluster = make_cluster(2, tmpfs={"/var/tmp": "8m"})
+    old, new = cluster.nodes
+    new.run("cat /dev/zero >/var/tmp/ballast", check=False)
+    hosts = list_in(tmp_path / "hosts.txt", old)
+    run = head.start("run", "-H", hosts, "--np", "1:2", "--elastic-timeout", "0.5", *act(head, "*:tick=go"))
+    run.wait_for("tick")
+    list_in(hosts, old, new)
+    run.wait_for(f"{new.label}: left out: cannot write the job's state")
+    wait_for_hosts(head, [old])
+    (head.project / "go").touch()
+    run.wait(status=0)
+
+
+@pytest.mark.separate_hosts
+def test_a_job_is_stopped_only_once_for_a_newcomer_that_its_nodes_cannot_reach(head, cluster, tmp_path):
+    old, new, _ = cluster.nodes
+    new.cut_off(old.address)
+    hosts = list_in(tmp_path / "hosts.txt", old)
+    run = head.start("run", "-H", hosts, "--np", "1:2", "--elastic-timeout", "0.5", *act(head, "*:tick=go"))
+    run.wait_for("tick")
+    list_in(hosts, old, new)
+    run.wait_for(f"{new.label}: left out: ")
+    wait_for_hosts(head, [old])
+    run.wait_for("tick", run.stdout.count("tick") + 200)
+    assert (status(head)["state"], status(head)["attempt"]) == ("running", 1)
+    new.reconnect()
+    head.run("restart")
+    wait_for_hosts(head, [old, new])
+    (head.project / "go").touch()
+    run.wait(status=0)
+
+
+def test_a_node_is_taken_back_as_quickly_after_its_third_loss_as_after_its_first(head, cluster):
+    options = ["-H", cluster.hostfile(""), "--np", "1:2", "--elastic-timeout", "6"]
+    run = head.start("run", *options, *act(head, "*@3:say=ready", "*:say=ready,hang"))
+    for count in (1, 2, 3):
+        run.wait_for("ready", count)
+        kill_supervisor(cluster.nodes[0])
+    run.wait(status=0)
+
+
 def test_discovered_hosts_pass_the_same_checks(head, cluster):
     a, b, stranger = cluster.nodes
     head.known_hosts.write_text(a.known_hosts_line + b.known_hosts_line)

@@ -118,3 +118,32 @@ def test_a_restart_waits_for_a_node_that_reboots(head, cluster):
     head.run("wait")
     assert status(head)["restarts"] == 1
     assert job_processes(cluster.nodes[1]) == []
+
+
+@pytest.mark.separate_hosts
+def test_nodes_that_were_cut_off_together_lose_their_old_ranks_before_they_get_new_ones(head, cluster):
+    script = (
+        "[ $RANK = 0 ] || trap '' TERM; exec 9>lock-$RANK; flock -n 9 || touch overlap; "
+        "echo ready; [ $FANOUT_ATTEMPT = 1 ] || sleep 100000"
+    )
+    program = ["--no-python", "sh", "-c", script]
+    options = ["--max-restarts", "1", "--node-timeout", "3", "--elastic-timeout", "2m", "--grace", "1h"]
+    start_and_wait_for(head, "ready", 3, "-H", cluster.hostfile("", "", ""), *options, *program)
+    wait_until(
+        lambda: sum(event["event"]["kind"] == "fenced" for event in events(head, "journal")) == 3,
+        "the fences",
+    )
+    for node in cluster.nodes[1:]:
+        node.cut_off(*cluster.head_addresses, cluster.nodes[0].address)
+    wait_until(lambda: events(head, "again"), "the loss")
+    for node in cluster.nodes[1:]:
+        node.reconnect()
+    head.run("wait")
+    assert not (head.project / "overlap").exists()
+
+
+def test_a_rank_that_stopped_as_asked_leaves_no_last_words_in_the_record(head):
+    """Every command reads that record, so it must stay small over thousands of restarts."""
+    steps = act(head, "0:until=up,leave=1", f"1:warn={'x' * 9000},touch=up,hang")
+    head.run("run", "--nproc-per-node", "2", *steps, status=1)
+    assert "xxx" not in json.dumps(events(head, "journal"))
