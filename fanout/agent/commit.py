@@ -66,11 +66,18 @@ def start_supervisor(
         environment.update({**order["env"], MARK_VARIABLE: folder.name})
         for rank in order["ranks"]:
             rank["env"].update(hook_variables(folder.path, {**environment, **rank["env"]}))
+        order["was_killed"] = _was_killed(folder.root, order["description"]["job"])
         child = os.fork()
         if child == 0:
             supervisor = Supervisor(folder, order, environment, listener, events)
             _run_detached(supervisor, folder, {lock, listener.fileno(), events.descriptor, *keep})
         os.waitpid(child, 0)
+
+
+def _was_killed(root: str, job: str) -> bool:
+    """Between two attempts there is no supervisor to hear a kill, so it leaves a mark for the next."""
+    names = (name for name in os.listdir(root) if name.startswith(f"{job}."))
+    return any(AttemptFolder(root, name).was_killed() for name in names)
 
 
 def forbid_commit(folder: AttemptFolder) -> None:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 
 from fanout.agent import leftovers
 from fanout.agent.channel import Channel
 from fanout.agent.commit import forbid_commit
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import Message, encode_message
-from fanout.agent.journal import EventReader, segment_path, segment_starts
+from fanout.agent.journal import EventReader, last_written, segment_path, segment_starts
 from fanout.agent.loop import Loop
 from fanout.agent.processes import boot_id, read_text
 from fanout.agent.refusal import Refusal
@@ -21,6 +22,7 @@ from fanout.agent.refusal import Refusal
 # The most output that an event can queue behind, and half of SSH's own window.
 WINDOW_BYTES = 1 << 20
 _PIECE_BYTES = 256 << 10
+_STIR_SECONDS = 0.25
 
 
 class Feed:
@@ -35,6 +37,7 @@ class Feed:
         self._segment: tuple[int, int] | None = None
         self._history: list[Message] = []
         self._drained = False
+        self._pushed_at = 0.0
 
         self._description = folder.describe()
         if self._description is None:
@@ -70,6 +73,7 @@ class Feed:
             self._events.close()
 
     def _push(self, kind: str, blob: bytes = b"", **fields: object) -> None:
+        self._pushed_at = time.monotonic()
         self._channel.send({"push": kind, "attempt": self._attempt, **fields}, blob)
 
     def _hear_supervisor(self) -> None:
@@ -83,6 +87,9 @@ class Feed:
             self._drop_supervisor()
             self._report_end()
         self._send_output()
+        # Ranks whose output a full disk drops must not be taken for silent.
+        if is_alive and time.monotonic() - self._pushed_at > _STIR_SECONDS:
+            self._push("stirred")
 
     def _drop_supervisor(self) -> None:
         if self._supervisor:
@@ -99,6 +106,7 @@ class Feed:
     def _report_end(self) -> None:
         """Check for ourselves that nothing is left, whatever the supervisor said or failed to say."""
         self._send_events()
+        began = time.monotonic()
         last = {event["kind"]: event for event in self._history}
         rebooted = self._description is not None and self._description["boot"] != boot_id()
         survivors = []
@@ -124,7 +132,15 @@ class Feed:
         else:
             how = "rebooted" if rebooted else "killed"
         said = read_text(os.path.join(self._folder.path, "supervisor.log"))[-2000:]
-        self._push("over", how=how, survivors=survivors, said=said)
+        self._push(
+            "over",
+            how=how,
+            survivors=survivors,
+            said=said,
+            was_killed=self._folder.was_killed(),
+            last_written=last_written(self._folder.path),
+            search_seconds=time.monotonic() - began,
+        )
 
     def _send_output(self) -> None:
         while self._unacknowledged < WINDOW_BYTES and not self._drained:

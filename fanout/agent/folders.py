@@ -22,7 +22,7 @@ HOOK_FOLDER = "fanout-hook"
 
 # A job may write here too, through {job_dir}. What it wrote is not ours to remove.
 _OWN_FILES = re.compile(
-    r"events|attempt\.json|never-started|supervisor\.(sock|log)|output-\d+|error-\d+\.json"
+    r"events|attempt\.json|never-started|killed|supervisor\.(sock|log)|output-\d+|error-\d+\.json"
 )
 
 
@@ -81,6 +81,7 @@ class AttemptFolder:
         self.name = name
         self.path = os.path.join(root, name)
         self.events = os.path.join(self.path, "events")
+        self.kill_mark = os.path.join(self.path, "killed")
         self.description = os.path.join(self.path, "attempt.json")
 
     def describe(self) -> Message | None:
@@ -91,6 +92,10 @@ class AttemptFolder:
         except (OSError, ValueError):
             return None
         return description
+
+    def was_killed(self) -> bool:
+        """By `fanout kill -H`, of which the job's own head may know nothing."""
+        return os.path.exists(self.kill_mark)
 
     def lock(self) -> int:
         """Held for as long as the supervisor lives. It also keeps systemd-tmpfiles out."""

@@ -41,6 +41,18 @@ def output_end(folder: str) -> int:
     return 0
 
 
+def last_written(folder: str) -> float:
+    """When the node was last known to be at work."""
+    paths = [
+        os.path.join(folder, "events"),
+        *(segment_path(folder, one) for one in segment_starts(folder)[-1:]),
+    ]
+    try:
+        return max(map(os.path.getmtime, paths))
+    except OSError:
+        return 0.0
+
+
 def is_low_on_space(folder: str) -> bool:
     disk = os.statvfs(folder)
     return disk.f_bavail * disk.f_frsize < min(LOW_SPACE_BYTES, disk.f_blocks * disk.f_frsize // 4)

@@ -36,7 +36,7 @@ class Loop:
             self._timers[name] = (due, handler)
 
     def on_signals(self, handlers: dict[int, Handler]) -> None:
-        """Handlers run from the loop, not wherever the code happens to be."""
+        """Handlers run from the loop, in the order given, not wherever the code happens to be."""
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
@@ -45,8 +45,10 @@ class Loop:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, handlers)
 
         def dispatch() -> None:
-            for number in set(os.read(read_end, 65536)) & handlers.keys():
-                handlers[number]()
+            arrived = os.read(read_end, 65536)
+            for number, handler in handlers.items():
+                if number in arrived:
+                    handler()
 
         self.watch(read_end, dispatch)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from fanout.agent.folders import AttemptFolder, check_root, root_candidates
@@ -20,10 +21,17 @@ def list_jobs(request: Message, _: bytes) -> Message:
         for name in sorted(os.listdir(root)):
             folder = AttemptFolder(root, name)
             if not name.startswith(".") and (description := folder.describe()):
-                found.append(
-                    {**description, "root": root, "folder": name, "is_running": folder.is_supervised()}
-                )
+                state = {"is_running": folder.is_supervised(), "was_killed": folder.was_killed()}
+                found.append({**description, **state, "root": root, "folder": name})
     return {"jobs": found}
+
+
+def mark_killed(request: Message, _: bytes) -> Message:
+    """The folder itself must stay: a head that found it gone would take the node for lost, and restart."""
+    check_root(request["root"])
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(AttemptFolder(request["root"], request["name"]).kill_mark, os.O_CREAT, 0o600))
+    return {}
 
 
 def identify_workdir(request: Message, _: bytes) -> Message:

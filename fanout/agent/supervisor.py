@@ -78,13 +78,13 @@ class Supervisor:
         myself = processes.read_process(os.getpid())
         born = myself.started if myself else 0
         self._record("supervising", pid=os.getpid(), started=born, tagged=tagged)
-        self._loop.on_signals(
-            {signal.SIGCHLD: self._reap, signal.SIGTERM: partial(self._stop, "terminated")},
-        )
+        self._loop.on_signals({signal.SIGTERM: self._shut_down, signal.SIGCHLD: self._reap})
         self._loop.watch(self._listener.fileno(), self._accept_relay)
         if self._order["timeout"] is not None:
             self._loop.set_timer("timeout", self._order["timeout"], partial(self._stop, "timeout"))
         self._renew_lease()
+        if self._order["was_killed"]:
+            self._stop("user")
         self._start_wave(0)
         if self._order["fence"]:
             self._raise_fence(self._order["fence"])
@@ -253,7 +253,7 @@ class Supervisor:
             childless = True
         patience = [self._record_exit(rank, status) for rank, status in exits]
         if waits := [seconds for seconds in patience if seconds is not None]:
-            self._loop.set_timer("failure", min(waits), partial(self._stop, "failure"), keep_earlier=True)
+            self._loop.set_timer("failure", min(waits), self._stop_after_failure, keep_earlier=True)
         if self._running or self._held:
             return
         if childless:
@@ -288,6 +288,17 @@ class Supervisor:
         if code in self._order["good_codes"]:
             return None
         return CULPRIT_PATIENCE if blames_a_peer(words["stderr"]) else 0.0
+
+    def _stop_after_failure(self) -> None:
+        # A stop that is under way has its own grace, which may be longer than the job's.
+        if self._kill_at is None:
+            self._stop("failure")
+
+    def _shut_down(self) -> None:
+        # A shutdown signals every process at once, so a rank may have ended of it before we get here.
+        for rank in self._running.values():
+            rank.signalled = True
+        self._stop("terminated")
 
     def _stop_orphans(self) -> None:
         if self._kill_at is None:

@@ -72,15 +72,23 @@ class Survey:
         """Returns once each node has searched for what is left, with what it found."""
         endings: dict[tuple[str, int], Future[Message]] = {}
         folders = [entry for job in jobs for entry in self._folders[job.id]]
+        marks = {
+            number: link.call("node_jobs.mark_killed", root=folder["root"], name=folder["folder"])
+            for number, (link, folder) in enumerate(folders)
+        }
         for number, (link, folder) in enumerate(folders):
             endings[link.host, number] = _stop(
                 link, number, folder, folder["grace"] if grace is None else grace
             )
         problems: list[Problem] = []
+        gather(marks, problems)
         for (host, _), ending in gather(endings, problems).items():
             if survivors := [f"{one['name']} (pid {one['pid']})" for one in ending["survivors"]]:
                 problems.append(Problem(host, "these would not die", "\n".join(survivors)))
-        return problems
+        return list(dict.fromkeys(problems))
+
+    def places_of(self, job: NodeJob) -> str:
+        return ", ".join(dict.fromkeys(f"{folder['root']}/{job.id}.*" for _, folder in self._folders[job.id]))
 
 
 def _stop(link: Link, number: int, folder: Mapping[str, object], grace: float) -> Future[Message]:

@@ -11,7 +11,7 @@ from fanout.cli import exit_status, wording
 from fanout.cli.problems import show_lines, show_notes
 from fanout.cli.progress_line import SlowSteps, progress_text
 from fanout.cli.screen import live_area, paint, say
-from fanout.cli.verdicts import failure_line, verdict_lines
+from fanout.cli.verdicts import failure_line, name_ranks, verdict_lines
 from fanout.control.client import Client
 from fanout.control.progress import Progress
 from fanout.control.state import AttemptState
@@ -34,7 +34,7 @@ class JobView:
         self._from_start = from_start
         self._notes_told = 0
         self._attempts_told = 0 if from_start else len(client.state.attempts)
-        self._failure_told = -1
+        self._cause_told = self._victim_told = -1
         self._unreachable: dict[str, bool] = {}
         self._slow_steps = SlowSteps()
 
@@ -85,18 +85,26 @@ class JobView:
             notes, self._notes_told = state.notes[self._notes_told :], len(state.notes)
             show_notes(note for note in notes if self._from_start or note.level == "warning")
 
+    def _tell_of_failure(self, attempt: AttemptState) -> None:
+        """Once for a rank that only lost a peer, if that is the first news, and once for a likelier cause."""
+        is_wanted = self._client.state.user_stop or (attempt.stop and attempt.stop.reason != "failure")
+        if is_wanted or self._cause_told == attempt.number:
+            return
+        failures = [(rank, rank.exit) for rank in attempt.failures if rank.exit]
+        if causes := [(rank, exit) for rank, exit in failures if not exit.is_victim]:
+            self._cause_told = attempt.number
+            end = describe_failure(attempt, *min(causes, key=lambda cause: cause[1].time))
+            say(f"fanout: {failure_line(end)}; stopping the job", "red")
+        elif failures and self._victim_told != attempt.number:
+            self._victim_told = attempt.number
+            end = describe_failure(attempt, *failures[0])
+            say(f"fanout: {name_ranks([end])} lost a peer; looking for the cause", "red")
+
     def _tell_of_trouble(self) -> None:
         attempt = self._client.state.attempt
         if attempt is None or self._client.state.next_attempt:
             return
-        if attempt.failures and self._failure_told < attempt.number and not self._client.state.user_stop:
-            self._failure_told = attempt.number
-            rank = attempt.failures[0]
-            if rank.exit:
-                say(
-                    f"fanout: {failure_line(describe_failure(attempt, rank, rank.exit))}; stopping the job",
-                    "red",
-                )
+        self._tell_of_failure(attempt)
 
         nodes = {
             node.host.label: node

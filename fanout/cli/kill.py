@@ -80,7 +80,8 @@ def _kill_on_nodes(
     if problems := [*found.kill(chosen, grace), *found.problems]:
         raise NodeError("something may be left on these nodes", problems)
     for job in chosen:
-        say(f"fanout: nothing of job {job.id} is left on {fold_hosts(job.hosts)}")
+        say(f"fanout: no process of job {job.id} is left on {fold_hosts(job.hosts)}")
+        say(f"fanout: its log stays in {found.places_of(job)} there, until its own head fetches it", "dim")
     if not chosen:
         say("fanout: no job is running")
 

@@ -28,7 +28,7 @@ def _hosts(ends: Sequence[RankEnd]) -> str:
     return fold_hosts(dict.fromkeys(end.host for end in sorted(ends, key=lambda end: end.rank)))
 
 
-def _who(ends: Sequence[RankEnd]) -> str:
+def name_ranks(ends: Sequence[RankEnd]) -> str:
     names = []
     for role in dict.fromkeys(end.role for end in ends):
         ranks = sorted(end.role_rank for end in ends if end.role == role)
@@ -42,7 +42,7 @@ def how_it_ended(end: RankEnd) -> str:
 
 def failure_line(end: RankEnd) -> str:
     devices = f" (device{'s' * (len(end.devices) > 1)} {fold_devices(end.devices)})" if end.devices else ""
-    return f"{_who([end])}{devices} {how_it_ended(end)}"
+    return f"{name_ranks([end])}{devices} {how_it_ended(end)}"
 
 
 def verdict_lines(
@@ -59,7 +59,7 @@ def verdict_lines(
         if culprit.hint:
             yield f"  hint: {culprit.hint}", "yellow"
         if alike:
-            yield f"  failed in the same way: {_who(alike)}", ""
+            yield f"  failed in the same way: {name_ranks(alike)}", ""
     else:
         reason = verdict.reason or ("a node was lost" if verdict.outcome == "lost" else "")
         yield headline + (f": {reason}" if reason else ""), style
@@ -86,9 +86,9 @@ def _other_failures(ends: Sequence[RankEnd]) -> Iterator[Line]:
         kinds.setdefault(signature(end.status, end.words), []).append(end)
     for alike in list(kinds.values())[:_MOST_OTHER_FAILURES]:
         words = f": {alike[0].words[:160]}" if alike[0].words else ""
-        yield f"  then failed: {_who(alike)} {how_it_ended(alike[0])}{words}", ""
+        yield f"  then failed: {name_ranks(alike)} {how_it_ended(alike[0])}{words}", ""
     if others := [end for alike in list(kinds.values())[_MOST_OTHER_FAILURES:] for end in alike]:
-        yield f"  then failed, in other ways: {_who(others)}", ""
+        yield f"  then failed, in other ways: {name_ranks(others)}", ""
 
 
 def verdict_json(verdict: Verdict) -> dict[str, object]:

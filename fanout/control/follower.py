@@ -98,9 +98,12 @@ class Follower:
     def send_intents(self) -> None:
         """Again after every reconnection. A supervisor does nothing twice."""
         stop = self.attempt.stop
-        if stop or self.node.is_set_aside:
+        if self.node.is_set_aside and (not stop or (self.node.loss and self.node.has_fence)):
+            # The job may have gone on without it, and what it saved now would replace newer checkpoints.
+            self.tell({"op": "stop", "grace": 0})
+        elif stop:
             # A node that missed the stop still gets the whole grace, unless someone cut that short.
-            self.tell({"op": "stop", "grace": max(stop.grace, 0) if stop else 0})
+            self.tell({"op": "stop", "grace": stop.grace})
         elif self.attempt.is_released:
             self.tell({"op": "release", "wave": 1})
 
@@ -188,6 +191,8 @@ class Follower:
             self.last_output = time.monotonic()
             self._acknowledge(link, self.mirror.add(message["segment"], message["offset"], blob))
             self.received = message["offset"] + len(blob)
+        elif message["push"] == "stirred":
+            self.last_output = time.monotonic()
         else:
             self._owner.post(partial(self._take_news, link, message))
 
@@ -203,7 +208,10 @@ class Follower:
                     self._record("journal", event=event)
         elif message["push"] == "over" and not self.node.is_over:
             # Seen as it happened, or found on coming back?
-            since = time.time() if self.has_caught_up and not self.node.unreachable else self._last_contact
-            self._record("over", since=since, **{key: message[key] for key in ("how", "survivors", "said")})
+            was_seen = self.has_caught_up and not self.node.unreachable
+            since = time.time() - message["search_seconds"] if was_seen else self._last_contact
+            since = max(since, min(message["last_written"] - self.node.clock_offset, time.time()))
+            fields = {key: message[key] for key in ("how", "survivors", "said", "was_killed")}
+            self._record("over", since=since, **fields)
         elif message["push"] == "drained" and not (self.node.is_drained or self.mirror.is_stalled):
             self._record("drained")

@@ -19,7 +19,7 @@ _TRACEBACK_LINES = 24
 _PLAIN_LINES = 10
 _LINE_WIDTH = 500
 # Warnings from start-up are not a rank's last words if it went on to print other things for this long.
-_STALE_SECONDS = 1.0
+STALE_SECONDS = 1.0
 
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _OUTERMOST_FRAME = re.compile(r'\s*File "[^\n]*, in (<module>|_run_module_as_main)')
@@ -63,7 +63,7 @@ def crashed_at(exit: Exit) -> float | None:
 
 def quote(exit: Exit) -> str:
     traceback = _traceback(exit)
-    if traceback and (crashed_at(exit) or (exit.traceback_at or 0) > exit.time - _STALE_SECONDS):
+    if traceback and (crashed_at(exit) or (exit.traceback_at or 0) > exit.time - STALE_SECONDS):
         lines = traceback.rstrip().split("\n")
         if len(lines) > _TRACEBACK_LINES:
             error = _ERROR_LINE.search(traceback)
@@ -71,7 +71,7 @@ def quote(exit: Exit) -> str:
             start = max(end - _TRACEBACK_LINES + 2, 1)
             lines = [lines[0], *(["  ..."] if start > 1 else []), *lines[start:end]]
     else:
-        is_stale = exit.stdout_at > exit.stderr_at + _STALE_SECONDS
+        is_stale = exit.stdout_at > exit.stderr_at + STALE_SECONDS
         text = exit.stderr if exit.stderr.strip() and not is_stale else exit.stdout
         lines = text.rstrip().split("\n")[-_PLAIN_LINES:]
     return "\n".join(line.rstrip("\r").rpartition("\r")[2][:_LINE_WIDTH] for line in lines)

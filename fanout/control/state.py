@@ -5,6 +5,7 @@ Times are on the head's clock. An event of an unknown kind is skipped, so that v
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +22,9 @@ from fanout.plan.spec import Role
 
 StopReason = Literal["user", "done", "failure", "timeout", "hang", "restart", "resize"]
 
+# From a traceback to a crash while the interpreter shuts down.
+_WAY_OUT_SECONDS = 30.0
+
 
 @dataclass
 class Exit:
@@ -36,6 +40,14 @@ class Exit:
     stdout_at: float = 0.0
     stderr_at: float = 0.0
     traceback_at: float | None = None
+
+    @property
+    def is_victim(self) -> bool:
+        """Whether it only lost a peer. One that is struck down may merely have complained of one before."""
+        if self.code == -signal.SIGSEGV or (self.code == -signal.SIGKILL and not self.killed):
+            is_fresh = self.traceback_at is not None and self.time - self.traceback_at < _WAY_OUT_SECONDS
+            return is_fresh and blames_a_peer(self.stderr)
+        return blames_a_peer(self.stderr)
 
 
 @dataclass
@@ -81,6 +93,8 @@ class NodeState:
     has_live_survivors: bool = False
     """As against those that have their SIGKILL, and can never run again."""
     failed_to_start: Problem | None = None
+    missed_commit: bool = False
+    """It failed to start through no fault of its own."""
     loss: tuple[float, Problem] | None = None
 
     @property
@@ -235,11 +249,10 @@ def apply(state: JobState, event: Message) -> None:
 
 
 def _hasten(earlier: Stop | None, later: Stop) -> Stop:
-    """The first reason stands. A later stop can only shorten the wait."""
+    """The first reason stands. A node counts each grace from when it hears it, and the earliest end wins."""
     if earlier is None:
         return later
-    grace = min(earlier.grace, later.time + later.grace - earlier.time)
-    return Stop(earlier.time, earlier.reason, grace, earlier.detail)
+    return Stop(earlier.time, earlier.reason, min(earlier.grace, later.grace), earlier.detail)
 
 
 def _new_attempt(job: str, event: Message) -> AttemptState:
@@ -290,7 +303,9 @@ def _apply_to_node(state: JobState, attempt: AttemptState, node: NodeState, even
         node.is_over = True
         node.survivors = tuple(f"{one['name']} (pid {one['pid']})" for one in event["survivors"])
         node.has_live_survivors = not all(one["is_doomed"] for one in event["survivors"])
+        attempt.is_stopped_from_outside |= event.get("was_killed", False)
         if event["how"] == "missing" and not node.events_seen:
+            node.missed_commit = True
             node.failed_to_start = Problem(label, "the connection was lost before its ranks were started")
             attempt.note_fault(time)
         elif event["how"] != "finished" and _had_work_left(attempt, node):
@@ -348,7 +363,7 @@ def _apply_exit(attempt: AttemptState, rank: RankState, exit: Exit) -> None:
         return
     if exit.code not in attempt.good_codes:
         attempt.failures.append(rank)
-        if not blames_a_peer(exit.stderr):
+        if not exit.is_victim:
             attempt.note_fault(exit.time)
     elif rank.role == "trainer":
         attempt.unfinished_trainers -= 1

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fanout.agent.ranks import blames_a_peer
 from fanout.control import last_words
 from fanout.control.state import AttemptState, Exit, JobState, RankState
 from fanout.errors import Problem
@@ -68,7 +67,10 @@ def judge(state: JobState) -> Verdict:
         if state.user_stop:
             return Verdict("stopped", leftovers=find_leftovers(state))
         return Verdict("not_started", problems=state.launch_problems, leftovers=find_leftovers(state))
-    return replace(_judge_attempt(attempt), leftovers=find_leftovers(state))
+    verdict = _judge_attempt(attempt)
+    if verdict.outcome == "stopped" and state.user_stop:
+        verdict = replace(verdict, reason="")  # The stop may have begun as a restart.
+    return replace(verdict, leftovers=find_leftovers(state))
 
 
 def find_leftovers(state: JobState) -> tuple[Problem, ...]:
@@ -129,26 +131,26 @@ def _suspects(attempt: AttemptState) -> Iterator[_Suspect]:
     for rank, exit in failed:
         crashed_at = last_words.crashed_at(exit) or 0.0
         time = crashed_at if crashed_at > exit.time - _TRACEBACK_REACH else exit.time
-        yield _Suspect(time, blames_a_peer(exit.stderr), describe_failure(attempt, rank, exit))
+        yield _Suspect(time, exit.is_victim, describe_failure(attempt, rank, exit))
     if not failed:
         return
 
     # A rank may have been on its way out when we stopped it: in an exit handler, or dumping core.
     first = min(exit.time for _, exit in failed)
-    only_victims = all(blames_a_peer(exit.stderr) for _, exit in failed)
+    only_victims = all(exit.is_victim for _, exit in failed)
     for rank in attempt.ranks.values():
         if not (rank.exit and rank.exit.signalled):
             continue
         stopping = attempt.nodes[rank.node].stopping
         crashed_at = last_words.crashed_at(rank.exit) or 0.0
         had_crashed = 0 < crashed_at <= (stopping[1] if stopping else rank.exit.time)
-        if had_crashed and (only_victims or crashed_at > first - _TRACEBACK_REACH):
-            yield _Suspect(
-                crashed_at, blames_a_peer(rank.exit.stderr), describe_failure(attempt, rank, rank.exit)
-            )
+        # An exception that is caught and logged at the top of a script looks just like an uncaught one.
+        went_on = rank.exit.stdout_at > crashed_at + last_words.STALE_SECONDS
+        if had_crashed and (only_victims or (crashed_at > first - _TRACEBACK_REACH and not went_on)):
+            yield _Suspect(crashed_at, rank.exit.is_victim, describe_failure(attempt, rank, rank.exit))
         elif only_victims and not _ended_as_asked(rank.exit) and (rank.exit.code < 0 or crashed_at):
             end = describe_failure(attempt, rank, rank.exit)
-            yield _Suspect(rank.exit.time, blames_a_peer(rank.exit.stderr), end)
+            yield _Suspect(rank.exit.time, rank.exit.is_victim, end)
 
 
 def _other_causes(attempt: AttemptState) -> Iterator[tuple[float, Verdict]]:

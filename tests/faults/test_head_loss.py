@@ -144,6 +144,37 @@ def test_another_head_finds_and_kills_the_job_for_good(head, cluster, tmp_path):
     head.run("wait", other, status=130)
 
 
+@pytest.mark.agent
+def test_a_failed_job_that_another_head_killed_is_not_restarted_and_keeps_its_log(head, cluster, tmp_path):
+    hosts = cluster.hostfile("")
+    steps = act(head, "*@0:until=go,say=last words,leave=3", "*:touch=ran-again")
+    job = detach(head, "-H", hosts, "--max-restarts", "5", *steps)
+    kill_controller(head)
+    (head.project / "go").touch()
+    cluster.nodes[0].wait_until_idle()
+    elsewhere = {"FANOUT_HOME": tmp_path}
+    head.run("kill", "-H", hosts, job, env=elsewhere)
+    assert job not in head.run("doctor", "-H", hosts, env=elsewhere, status=None).stdout
+    head.run("wait", status=3)
+    assert not (head.project / "ran-again").exists()
+    assert lines_by_rank(head.run("logs").stdout) == {0: ["last words"]}
+    wait_until(lambda: job not in head.run("ps", "-H", hosts).stdout, "its folder to go")
+
+
+@pytest.mark.agent
+def test_a_job_that_another_head_killed_between_attempts_stays_down(head, cluster, tmp_path):
+    hosts = cluster.hostfile("")
+    steps = act(head, "*@0:until=go,leave=3", "*:touch=ran-again")
+    job = detach(head, "-H", hosts, "--max-restarts", "5", *steps)
+    (head.project / "act.py").rename(head.project / "away")
+    (head.project / "go").touch()
+    wait_until(lambda: status(head)["state"] == "restarting", "a restart that has to wait")
+    head.run("kill", "-H", hosts, job, env={"FANOUT_HOME": tmp_path})
+    (head.project / "away").rename(head.project / "act.py")
+    head.run("wait", status=130)
+    assert not (head.project / "ran-again").exists()
+
+
 @pytest.mark.separate_hosts
 def test_a_head_that_loses_its_network_kills_nothing(head, cluster):
     run = head.start(

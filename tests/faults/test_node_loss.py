@@ -5,6 +5,7 @@ import pytest
 
 from tests.harness.jobs import (
     act,
+    detach,
     job_processes,
     kill_controller,
     kill_supervisor,
@@ -90,6 +91,32 @@ def test_a_node_that_shuts_down_is_named(head, cluster):
     kill_supervisor(cluster.nodes[1], "TERM")
     assert "as at a shutdown" in head.run("wait", status=125).stderr
     assert head.run("logs").stdout.count("saved") == 2
+
+
+@pytest.mark.agent
+@pytest.mark.parametrize("habit", ["", "save_on_term"])
+def test_ranks_that_a_shutdown_reaches_first_neither_failed_nor_finished(head, cluster, habit):
+    start_and_wait_for(head, "ready", 1, "-H", cluster.hostfile(""), *act(head, f"*:{habit},say=ready,hang"))
+    node, pid = cluster.nodes[0], status(head)["ranks"][0]["pid"]
+    kill_supervisor(node, "STOP")
+    kill_supervisor(node, "TERM")
+    node.run(f"kill {pid}; until grep -q zombie /proc/{pid}/status; do sleep 0.02; done")
+    kill_supervisor(node, "CONT")
+    assert "as at a shutdown" in head.run("wait", status=125).stderr
+
+
+def test_a_loss_that_no_head_saw_does_not_hide_an_earlier_failure(head, cluster):
+    steps = act(head, "0:until=go,leave=7", "1:until=later,say=alive,hang")
+    detach(head, "-H", cluster.hostfile("", ""), *steps)
+    kill_controller(head)
+    (head.project / "go").touch()
+    cluster.nodes[0].wait_until_idle()
+    (head.project / "later").touch()
+    node = cluster.nodes[1]
+    find = 'grep -rqs --include="output-*" alive "${FANOUT_NODE_DIR:-/var/tmp}"'
+    wait_until(lambda: node.run(find, check=False).returncode == 0, "a sign of life")
+    kill_supervisor(node)
+    head.run("wait", status=7)
 
 
 @pytest.mark.separate_hosts

@@ -57,6 +57,13 @@ def test_a_full_disk_on_a_node(head, make_cluster):
     assert "No space left" in head.run("run", "-H", cluster.hostfile(""), "act.py", status=125).stderr
 
 
+def test_output_that_a_full_disk_drops_is_no_hang(head, make_cluster):
+    cluster = make_cluster(1, tmpfs={"/var/tmp": "8m"})
+    script = "cat /dev/zero >/var/tmp/ballast 2>&-; for n in $(seq 80); do echo step $n; sleep 0.05; done"
+    options = ["-H", cluster.hostfile(""), "--hang-timeout", "2"]
+    assert "is short of space" in head.run("run", *options, "--no-python", "sh", "-c", script).stderr
+
+
 def test_logs_leave_room_for_checkpoints(head, make_cluster):
     cluster = make_cluster(1, tmpfs={"/var/tmp": "40m"})
     detach(head, "-H", cluster.hostfile(""), *flood_on_cue(head, 700000))

@@ -71,6 +71,16 @@ def test_a_victim_that_exits_first_is_not_blamed(head, cluster):
     )
 
 
+def test_the_first_line_does_not_present_a_victim_as_the_cause(head):
+    steps = act(head, "0:until=deaf,lose_peer", "1:ignore_term,touch=deaf,until=late,throw=the cause")
+    run = head.start("run", "--nproc-per-node", "2", "--grace", "1h", *steps)
+    run.wait_for("fanout: trainer 0 on localhost")
+    (head.project / "late").touch()
+    run.wait(status=1)
+    (first,) = [line for line in run.stderr.splitlines() if line.startswith("fanout: trainer 0")]
+    assert first == "fanout: trainer 0 on localhost lost a peer; looking for the cause"
+
+
 @pytest.mark.parametrize("victim", ["lose_peer", "leave=9"])
 def test_a_culprit_stopped_in_a_slow_exit_handler_is_still_the_culprit(head, victim):
     steps = act(head, f"0:until=leaving,{victim}", "1:slow_exit=leaving,throw=the cause")

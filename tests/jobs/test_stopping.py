@@ -136,3 +136,16 @@ def test_kill_can_pass_a_signal_and_leave_the_job_running(head, cluster):
     assert "there is no signal 'USR3'" in head.run("kill", "--signal", "USR3", status=2).stderr
     head.run("kill")
     view.wait(status=0)
+
+
+def test_a_longer_grace_is_not_cut_short_by_the_first_rank_that_ends(head):
+    steps = act(head, "0:say=ready,hang", "1:ignore_term,say=ready,tick=go")
+    job = start_and_wait_for(head, "ready", 2, "--nproc-per-node", "2", "--grace", "0", *steps)
+    view = head.start("logs", "--follow", job)
+    kill = head.start("kill", "--grace", "1h")
+    view.wait_for("ignoring SIGTERM")
+    view.wait_for("tick", view.stdout.count("tick") + 10)
+    (head.project / "go").touch()
+    kill.wait(status=0)
+    view.wait(status=0)
+    assert "ticked" in view.stdout

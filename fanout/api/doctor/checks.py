@@ -147,12 +147,14 @@ def _logind(node: Examined) -> Iterator[Finding]:
 
 def _jobs(node: Examined) -> Iterator[Finding]:
     running = {folder["job"] for folder in node.jobs if folder["is_running"]}
-    for job, root in {folder["job"]: folder["root"] for folder in node.jobs}.items():
+    known = {folder["job"] for folder in node.jobs if folder["was_killed"]} - running
+    jobs = {folder["job"]: folder["root"] for folder in node.jobs if folder["job"] not in known}
+    for job, root in jobs.items():
         if job in running:
             detail, fix = f"job {job} is running", f"if it is not wanted: fanout kill -H HOSTS {job}"
         else:
             detail = f"job {job} has ended, and no head has cleared it away"
-            fix = f"`fanout kill {job}` on its head; else add -H HOSTS, and then remove {root}/{job}.*"
+            fix = f"`fanout kill {job}` on its head; else add -H HOSTS. Its log is in {root}/{job}.*"
         yield Finding("jobs", "warning", (node.host,), detail, fix)
-    if not node.jobs:
+    if not jobs:
         yield Finding("jobs", "pass", (node.host,), "none of yours")
