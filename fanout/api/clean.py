@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -32,8 +32,9 @@ from fanout.transport.base import Prompter
 # A job that is starting lists the contents that it needs only once it has stored them all.
 _RECENT_SECONDS = 600.0
 _CONTROLLER_PATIENCE = 60.0
+_MOST_JOBS_NAMED = 5
 _WHY_KEPT = {
-    "written": "what jobs wrote is still in {path}; `fanout clean --force` deletes it",
+    "written": "what jobs wrote is still in {path}; {remedy}",
     "in_use": "{path} stays, since a job is running there",
     "workdir": "{path} stays, since a job was given it as its directory",
 }
@@ -47,18 +48,26 @@ class Cleaned:
 
 
 def clean(
-    references: Sequence[str] = (), *, force: bool = False, prompter: Prompter | None = None
+    references: Sequence[str] = (),
+    *,
+    force: bool = False,
+    give_up: bool = False,
+    prompter: Prompter | None = None,
 ) -> Cleaned:
     """Without references, all ended jobs. Only `force` deletes what they wrote."""
     raise_descriptor_limit()
     with remembered_traces() as traces:
-        return _Cleaning(traces, force, prompter).run(references)
+        return _Cleaning(traces, force, give_up, prompter).run(references)
 
 
 class _Cleaning:
-    def __init__(self, traces: Traces, force: bool, prompter: Prompter | None) -> None:
+    def __init__(self, traces: Traces, force: bool, give_up: bool, prompter: Prompter | None) -> None:
         self._traces = traces
         self._force = force
+        self._gives_up = give_up
+        self._named: set[str] = set()
+        # By a folder's name and not by node, since nodes may share a home.
+        self._owners: dict[str, dict[str, str | None]] = {}
         self._prompter = prompter
         self._result = Cleaned()
         self._workdirs = sorted({workdir for job in all_jobs() for workdir in _given_workdirs(job)})
@@ -72,8 +81,9 @@ class _Cleaning:
         snapshots = filter(None, (load_snapshot(job.code) for job in remaining))
         drop_contents(snapshots, unused_since=min([time.time() - _RECENT_SECONDS, *starts]))
 
-        named = {*references, *self._result.removed}
-        due = [trace for trace, owners in self._traces.items() if not references or named & set(owners)]
+        for trace, owners in self._traces.items():
+            self._owners.setdefault(trace.name, {}).update(owners)
+        due = [trace for trace, owners in self._traces.items() if not references or self._named & set(owners)]
         for route, traces in by_route(self._unused(due, remaining)).items():
             self._visit(route, traces)
         return self._result
@@ -85,9 +95,12 @@ class _Cleaning:
             try:
                 folder = find_job(reference)
                 found[folder.id] = folder
+                self._named.add(folder.id)
             except UsageError:
-                if not any(reference in owners for owners in self._traces.values()):
+                owners = (owner for owners in self._traces.values() for owner in owners.items())
+                if not (removed := {job for job, name in owners if reference in (job, name)}):
                     raise
+                self._named |= removed
         return list(found.values())
 
     def _ended(self, folders: list[JobFolder], *, were_named: bool) -> list[JobFolder]:
@@ -111,9 +124,9 @@ class _Cleaning:
             if not state.is_settled:
                 nodes = (node for attempt in state.attempts for node in attempt.nodes.values())
                 where = fold_hosts(dict.fromkeys(node.host.label for node in nodes if not node.is_drained))
-                if not self._force:
+                if not self._gives_up:
                     self._warn(
-                        f"job {folder.id} is kept, since its end on {where} is unknown; --force drops it"
+                        f"job {folder.id} is kept, since its end on {where} is unknown; --give-up drops it"
                     )
                     return
                 self._warn(f"job {folder.id} is dropped, though processes of it may be left on {where}")
@@ -121,8 +134,7 @@ class _Cleaning:
             lock = _wait_for_lock(folder)
         try:
             for trace in traces_of(folder, load_request(folder), fold(folder.id, read_events(folder.events))):
-                owners = [*self._traces.get(trace, ()), folder.id, folder.name or folder.id]
-                self._traces[trace] = list(dict.fromkeys(owners))
+                self._traces.setdefault(trace, {})[folder.id] = folder.name
             # Renamed first, so that no other command finds half a job.
             shutil.rmtree(folder.path.rename(folder.path.with_name(f".{folder.id}.removed")))
         finally:
@@ -159,9 +171,11 @@ class _Cleaning:
         for trace in traces:
             answer = answers.get(trace)
             if answer and answer["kept"] in _WHY_KEPT:
-                text = _WHY_KEPT[answer["kept"]].format(path=answer["path"])
+                text = _WHY_KEPT[answer["kept"]].format(
+                    path=answer["path"], remedy=_remedy(self._owners[trace.name])
+                )
                 self._result.notes.append(Note("info", trace.host.label, text))
-            if answer["kept"] in (None, "workdir") if answer else self._force:
+            if answer["kept"] in (None, "workdir") if answer else self._gives_up:
                 del self._traces[trace]
 
     def _ask(self, link: Link, trace: Trace) -> Future[Message]:
@@ -172,12 +186,19 @@ class _Cleaning:
             name=trace.name,
             root=trace.state_root,
             workdirs=[] if trace.state_root else self._workdirs,
-            force=self._force,
+            # Nothing tells one job's files in a project's folder from another's.
+            force=self._force and (not self._named or self._named.issuperset(self._owners[trace.name])),
             patience=FILE_PATIENCE,
         )
 
     def _warn(self, text: str) -> None:
         self._result.notes.append(Note("warning", "", text))
+
+
+def _remedy(owners: Collection[str]) -> str:
+    if len(owners) > _MOST_JOBS_NAMED:
+        return "`fanout clean --force` deletes it, and what ended jobs of other projects wrote"
+    return f"`fanout clean --force {' '.join(owners)}` deletes it"
 
 
 def _wait_for_lock(folder: JobFolder) -> int:

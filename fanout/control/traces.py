@@ -37,8 +37,8 @@ class Trace:
     """With it, `name` is an attempt's folder. Without, a project."""
 
 
-Traces = dict[Trace, list[str]]
-"""With the ids and names of the jobs that left each."""
+Traces = dict[Trace, dict[str, str | None]]
+"""With the jobs that left each: their names, by id."""
 
 
 def traces_of(folder: JobFolder, request: JobRequest, state: JobState) -> Iterator[Trace]:
@@ -76,7 +76,7 @@ def remembered_traces() -> Iterator[Traces]:
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         saved = read_json(folder / "traces.json") or []
-        traces = dict(msgspec.convert(saved, list[tuple[Trace, list[str]]]))
+        traces = dict(msgspec.convert(saved, list[tuple[Trace, dict[str, str | None]]]))
         try:
             yield traces
         finally:

@@ -40,6 +40,20 @@ def test_what_a_job_wrote_goes_only_with_force(head, cluster):
     assert "there is no job 'job'" in head.run("clean", "job", status=2).stderr
 
 
+def test_force_on_one_job_spares_what_an_earlier_one_wrote(head, cluster):
+    hosts, node = cluster.hostfile(""), cluster.nodes[0]
+    write(head.project, {"a.py": ""})
+    folder = lasting_folder(send(head, hosts, "--name", "train", *shell("touch model")))
+    (earlier,) = job_ids(head)
+    assert f"`fanout clean --force {earlier}` deletes it" in head.run("clean").stderr
+    send(head, hosts, "--name", "train", *shell("touch trial"))
+    (later,) = job_ids(head)
+    assert f"`fanout clean --force {earlier} {later}`" in head.run("clean", "--force", "train").stderr
+    assert files_on(node, folder) == ["model", "trial"]
+    head.run("clean", "--force", earlier, later)
+    node.run(f"test ! -e {folder}")
+
+
 def test_a_running_job_and_its_project_are_untouched(head, cluster):
     hosts, node = cluster.hostfile(""), cluster.nodes[0]
     write(head.project, {"a.py": "first", "b.py": "recent"})
@@ -71,29 +85,31 @@ def test_force_spares_directories_that_jobs_were_given(head, cluster):
     assert files_on(node, folder) == ["a.py", "given", "model"]
 
 
-def test_a_node_that_is_down_is_named_and_tried_again_until_force(head, cluster):
+def test_a_node_that_is_down_is_named_and_tried_again_until_given_up(head, cluster):
     first, second = cluster.nodes[:2]
     write(head.project, {"a.py": ""})
     send(head, cluster.hostfile("", ""), *shell("true"))
+    first.run("touch $(echo fanout/*)/model")
     first.stop_sshd()
     second.stop_sshd()
-    assert "will be tried again" in head.run("clean", status=125).stderr
+    told = head.run("clean", status=125).stderr
+    assert "will be tried again" in told and "--give-up" in told and "--force" not in told
     assert job_ids(head) == []
     first.start_sshd()
-    told = head.run("clean", "--force", status=125).stderr
-    assert "will not be tried again" in told and second.label in told and first.label not in told
-    assert first.run("ls fanout").stdout == ""
+    told = head.run("clean", "--give-up", status=125).stderr
+    assert "will not be tried again" in told and second.label in told
+    assert first.run("ls fanout/*").stdout == "model\n"
     head.run("clean")
 
 
 @pytest.mark.separate_hosts
-def test_a_job_whose_node_never_came_back_needs_force(head, cluster):
+def test_a_job_whose_node_never_came_back_must_be_given_up(head, cluster):
     node = cluster.nodes[0]
     job = detach(head, "-H", cluster.hostfile("", ""), "--node-timeout", "1", *shell("exec sleep 1000"))
     node.stop_sshd()
     head.run("wait", status=125)
     assert f"job {job} is kept, since its end on {node.label} is unknown" in head.run("clean").stderr
-    assert "may be left on" in head.run("clean", "--force", status=125).stderr
+    assert "may be left on" in head.run("clean", "--give-up", status=125).stderr
     assert job_ids(head) == []
     node.end_all(node.processes)
 
