@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import glob
 import os
 import stat
@@ -14,14 +14,15 @@ from fanout.agent.places import identity
 from fanout.agent.workspace import Workspace
 
 PIECE_BYTES = 1 << 20
+# A link may lead nowhere, and a running job may remove an old checkpoint at any moment.
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 def _files_under(
-    path: str, skipped: Container[str], ancestors: frozenset[str] = frozenset()
+    path: str, skipped: Container[str], unreadable: list[str], ancestors: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, os.stat_result]]:
     """Links are followed, since `latest` and a side folder's outputs are links."""
-    # A running job may remove an old checkpoint at any moment.
-    with contextlib.suppress(FileNotFoundError):
+    try:
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
             yield path, status
@@ -29,7 +30,10 @@ def _files_under(
             for name in sorted(os.listdir(path)):
                 entry = os.path.join(path, name)
                 if name != "__pycache__" and entry not in skipped:
-                    yield from _files_under(entry, skipped, ancestors | {os.path.realpath(path)})
+                    yield from _files_under(entry, skipped, unreadable, ancestors | {os.path.realpath(path)})
+    except OSError as error:
+        if error.errno not in _NOT_THERE:
+            unreadable.append(f"{path}: {error.strerror}")
 
 
 def list_files(request: Message, _: bytes) -> Message:
@@ -43,6 +47,7 @@ def list_files(request: Message, _: bytes) -> Message:
     # A placed link to a folder is entered only if it is asked for by name.
     is_named = os.path.isdir(wanted) or (os.path.exists(wanted) and wanted not in placed)
     files = []
+    unreadable: list[str] = []
     for top in [wanted] if is_named else sorted(set(glob.glob(pattern)) - placed):
         is_inside = os.path.commonpath([top, workdir]) == workdir
         # In the user's own directory, only its time tells a result from the project around it.
@@ -56,10 +61,10 @@ def list_files(request: Message, _: bytes) -> Message:
                 "is_executable": bool(status.st_mode & stat.S_IXUSR),
                 "identity": identity(status),
             }
-            for found, status in _files_under(top, placed)
+            for found, status in _files_under(top, placed, unreadable)
             if status.st_ctime >= since
         ]
-    return {"workdir": workdir, "files": files}
+    return {"workdir": workdir, "files": files, "unreadable": unreadable}
 
 
 def hash_one(request: Message, _: bytes) -> Message:

@@ -106,6 +106,7 @@ def _list(
     }
     files = []
     for host, answer in gather(asked, problems).items():
+        problems += (Problem(host, f"cannot read {why}") for why in answer["unreadable"])
         for file in (msgspec.convert({**one, "host": host}, RemoteFile) for one in answer["files"]):
             if stays_inside(file.name):
                 files.append(file)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import click
@@ -31,7 +32,7 @@ def command(words: tuple[str, ...], to: Path, hosts: tuple[str, ...], force: boo
     pulled = pull(
         find_job(words[0] if len(words) == 2 else None),
         words[-1],
-        to.expanduser(),
+        Path(os.path.expanduser(to)),
         hosts=hosts,
         force=force,
         prompter=prompter(),

@@ -79,7 +79,17 @@ def test_nodes_that_are_down_are_listed_and_the_others_deliver(head, cluster, he
 
 def test_in_place_only_what_changed_since_the_start_is_fetched(head, head_only):
     write(head.project, {"train.py": "", "old/result": "old"})
-    head.run("run", *shell("echo new > result"))
+    head.run("run", *shell("echo new > result; ln -s loop loop; ln -s result/x broken"))
     head.run("pull", ".", "--to", head_only)
     assert tree(head_only) == {"result": "new\n"}
     assert "1 already here" in head.run("pull", "result").stderr
+    head.run("pull", "result", "--to", "~no-such-user")
+    assert tree(head.project / "~no-such-user") == {"result": "new\n"}
+
+
+def test_a_folder_that_cannot_be_read_is_named_and_the_rest_arrives(head, cluster, head_only):
+    send(head, cluster.hostfile(""), *shell("mkdir -p out/closed; chmod 0 out/closed; echo 1 > out/model"))
+    result = head.run("pull", "out", "--to", head_only, status=125)
+    cluster.nodes[0].run("chmod 700 fanout/*/out/closed")
+    assert "out/closed: Permission denied" in result.stderr
+    assert tree(head_only) == {"out/model": "1\n"}
