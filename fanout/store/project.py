@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fanout.agent.contents import is_code
 from fanout.errors import UsageError
@@ -43,10 +44,12 @@ def _read_rules(folder: Path) -> GitIgnoreSpec | None:
     lines = []
     for path in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
         lines += decode_text(path.read_bytes(), str(path), keep_stray_bytes=True).splitlines()
-    try:
-        return GitIgnoreSpec.from_lines(lines) if lines else None
-    except ValueError as error:
-        raise UsageError(f"an ignore file in {folder} cannot be read: {error}") from None
+    patterns: list[Any] = []
+    for line in lines:
+        # To git, a malformed pattern is one that matches nothing.
+        with contextlib.suppress(ValueError, re.error):
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns) if patterns else None
 
 
 def _inherited_rules(directory: Path) -> _Rules:

@@ -45,6 +45,11 @@ def test_ignore_files_decide_what_belongs_to_the_project(tmp_path):
     assert set(listed(tmp_path / "sub")) == {".gitignore", "b.py", "data/y"}
 
 
+def test_a_pattern_that_git_passes_over_does_not_stop_a_launch(tmp_path):
+    write(tmp_path, {".gitignore": "build\\\n!\n[z-a]\n*.log\n", "a.py": "", "a.log": ""})
+    assert set(listed(tmp_path)) == {".gitignore", "a.py"}
+
+
 def test_the_hidden_files_of_a_home_are_no_part_of_a_project(tmp_path, monkeypatch):
     write(tmp_path, dict.fromkeys([".ssh/id_ed25519", ".netrc", "train.py", "sub/.env"], ""))
     monkeypatch.setenv("HOME", str(tmp_path))
