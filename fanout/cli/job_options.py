@@ -9,6 +9,7 @@ import click
 
 from fanout.api.options import COMMON, GROUPS, OPTIONS, SSH, Option, Options, parse_options
 from fanout.api.values import is_truth_word
+from fanout.cli.foreign_options import ADVICE
 from fanout.errors import UsageError
 
 HOST_OPTIONS = (
@@ -20,40 +21,6 @@ HOST_OPTIONS = (
 )
 
 _IN_FULL = "fanout.help_in_full"
-_ONE_COMMAND = "one command starts all nodes: name them with -H"
-_RENDEZVOUS = f"fanout needs no rendezvous; {_ONE_COMMAND}"
-# Options of torchrun, Paddle, DeepSpeed and mpirun that mean nothing here.
-_FOREIGN = {
-    "--host": "name the hosts with -H, and a node's training address with addr= or --interface",
-    "--rank": f"{_ONE_COMMAND}; without SSH, use --node-rank",
-    "--master": f"{_ONE_COMMAND}; to fix the store's place, use --master-addr and --master-port",
-    "--scale": "set the size with --nnodes",
-    "--force": "stop the earlier job with `fanout kill`",
-    "--rdzv-id": "name the job with --name",
-    "--rdzv-backend": _RENDEZVOUS,
-    "--rdzv-endpoint": _RENDEZVOUS,
-    "--rdzv-conf": _RENDEZVOUS,
-    "--local-addr": "give a node's training address with addr= or --interface",
-    "--sort-ip": "ranks follow the order of the hostfile",
-    "--redirects": "all output is kept; choose what to see with `fanout logs`",
-    "--tee": "all output is shown and kept",
-    "--num-gpus": "use --nproc-per-node or --gpus",
-    "--num-nodes": "use --nnodes",
-    "-np": "give the processes per node with --nproc-per-node or slots=",
-    "-n": "give the processes per node with --nproc-per-node or slots=",
-    "-npernode": "use --nproc-per-node",
-    "--npernode": "use --nproc-per-node",
-    "--map-by": "ranks run host by host; give each host's share with slots=",
-    "--bind-to": "use --bind numa",
-    "--machinefile": "use -H",
-    "-hostfile": "use -H",
-    "-host": "use -H",
-    "-x": "use -e",
-    "--mca": "fanout does not use MPI; pass settings as variables, with -e",
-    "-mca": "fanout does not use MPI; pass settings as variables, with -e",
-    "--allow-run-as-root": "leave it out",
-    "--oversubscribe": "--nproc-per-node overrides slots=",
-}
 # Paddle spells these with a value: --with_gloo 1.
 _TAKE_A_TRUTH = ("--with-gloo", "--enable-auto-mapping")
 
@@ -104,8 +71,8 @@ class JobCommand(click.Command):
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
             option = known.get(name)
-            if option is None and name in _FOREIGN and not ctx.resilient_parsing:
-                raise UsageError(f"{name} has no meaning in fanout", _FOREIGN[name])
+            if option is None and name in ADVICE and not ctx.resilient_parsing:
+                raise UsageError(f"{name} has no meaning in fanout", ADVICE[name])
             if name in _TAKE_A_TRUTH and not equals and rest and is_truth_word(rest[0]):
                 equals, value = "=", rest.pop(0)
             if isinstance(option, _JobOption) and option.is_flag and equals:

@@ -67,6 +67,11 @@ def test_what_cannot_work_is_refused(options, gpus, message):
         ("--rdzv-endpoint=a:1", "-H"),
         ("--rdzv-conf a=b", "-H"),
         ("--rdzv-id 7", "--name"),
+        ("--log_level INFO", "--debug"),
+        ("--elastic_level 1", "--max-restarts"),
+        ("--local-ranks-filter 0", "--show-rank"),
+        ("--monitor_interval 5", "leave it out"),
+        ("--ssh_port 2222", "port="),
         ("-np 4", "--nproc-per-node"),
     ],
 )
