@@ -13,6 +13,7 @@ TIME_LIMIT = 124
 NODE_TROUBLE = 125
 OWN_FAULT = 125
 STOPPED = 130
+CLOSED_PIPE = 141
 
 
 def of_verdict(verdict: Verdict) -> int:

@@ -33,6 +33,8 @@ _COMMANDS = {
     "clean": "Remove the state of ended jobs.",
     "completion": "Print the script that makes a shell complete commands and jobs.",
 }
+# Their readers may leave early. Any other command's 0 says that something went well.
+_ONLY_SHOW = {"logs", "ps", "status", "stacks", "completion"}
 
 
 class _Commands(click.Group):
@@ -126,7 +128,8 @@ def _run() -> int:
     except (KeyboardInterrupt, click.Abort):
         return exit_status.STOPPED
     except BrokenPipeError:
-        return 0
+        name = next((word for word in sys.argv if word in _COMMANDS), None)
+        return 0 if name in _ONLY_SHOW else exit_status.CLOSED_PIPE
     except Exception as error:
         return _report(error)
     return int(status)

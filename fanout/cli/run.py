@@ -104,7 +104,7 @@ def _run(request: JobRequest, choice: RankChoice, *, detach: bool, fold: bool, t
             )
         if isinstance(ending, _ViewEnded):
             return ending.status
-        return 128 + signal.SIGPIPE if isinstance(ending, BrokenPipeError) else exit_status.OWN_FAULT
+        return exit_status.CLOSED_PIPE if isinstance(ending, BrokenPipeError) else exit_status.OWN_FAULT
 
 
 @click.command("run", cls=RunCommand)

@@ -11,7 +11,7 @@ from fanout.store.job_folder import JobFolder
 
 def fanout_home() -> Path:
     if chosen := os.environ.get("FANOUT_HOME"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     state = Path(os.environ.get("XDG_STATE_HOME", ""))
     return (state if state.is_absolute() else Path.home() / ".local" / "state") / "fanout"
 
@@ -37,7 +37,7 @@ def all_jobs() -> list[JobFolder]:
 
 def find_job(reference: str | None) -> JobFolder:
     """By id, by name (the newest of that name) or by a unique start of an id. None is the newest job."""
-    if reference and "/" not in reference and (fanout_home() / "jobs" / reference / "job.json").exists():
+    if reference and "/" not in reference and os.path.exists(fanout_home() / "jobs" / reference / "job.json"):
         return JobFolder(fanout_home() / "jobs" / reference)
     jobs = all_jobs()
     if reference is None:

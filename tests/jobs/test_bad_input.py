@@ -1,5 +1,8 @@
 """Bad input gets a clear error and the right status, and starts nothing."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.harness.jobs import act
@@ -119,3 +122,16 @@ def test_an_unknown_and_a_changed_host_key(head, refuse, cluster):
 
 def test_a_traceback_only_with_debug(head):
     assert "Traceback" in head.run("run", "--debug", "-H", "absent.txt", "x.py", status=2).stderr
+
+
+def test_a_name_too_long_for_a_file_is_no_job(head):
+    head.run("run", "--no-python", "true")
+    assert "there is no job" in head.run("logs", "x" * 300, status=2).stderr
+
+
+def test_a_closed_pipe_does_not_turn_a_failure_into_success(head):
+    head.run("run", "--no-python", "false", status=1)
+    closed = "import os, sys; os.dup2(os.pipe()[1], 1); os.execv(sys.argv[1], sys.argv[1:])"
+    fanout = Path(sys.executable).with_name("fanout")
+    head.run("-c", closed, fanout, "wait", "--json", program=sys.executable, status=141)
+    head.run("-c", closed, fanout, "ps", program=sys.executable, status=0)
