@@ -18,7 +18,7 @@ def find_oddities(ranks: Sequence[RankStatus]) -> dict[int, tuple[Oddity, ...]]:
     for role in {rank.role for rank in ranks}:
         peers = [rank for rank in ranks if rank.role == role and rank.state == "running"]
         kinds: dict[Oddity, Iterator[RankStatus]] = {
-            "suspended": (rank for rank in peers if rank.is_suspended),
+            "suspended": (rank for rank in peers if rank.suspended),
             "silent": _silent(peers),
             "idle_gpu": _idle(peers),
         }

@@ -40,7 +40,7 @@ class RankStatus:
     cpu_percent: float | None = None
     memory: int | None = None
     gpus: tuple[GpuStatus, ...] = ()
-    is_suspended: bool = False
+    suspended: bool = False
     last_line: str | None = None
     last_line_at: float | None = None
     silent_seconds: float | None = None

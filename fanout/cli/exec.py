@@ -55,7 +55,7 @@ def _record(outcome: Outcome, hosts: list[str]) -> dict[str, object]:
         "timed_out": outcome.code is None,
         "stdout": outcome.stdout.decode("utf-8", "replace"),
         "stderr": outcome.stderr.decode("utf-8", "replace"),
-        "is_cut": outcome.is_cut,
+        "truncated": outcome.is_cut,
     }
 
 

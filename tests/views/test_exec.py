@@ -28,7 +28,7 @@ def test_one_word_is_a_line_for_the_shell_in_the_jobs_environment(head, cluster)
     options = ["-H", hosts, "-e", "A=1", "--setup", "export B=2", "--json"]
     answer = json.loads(head.run("exec", *options, "echo $A $B | tr ' ' +; pwd; cat").stdout)
     outcome = {"exit_status": 0, "timed_out": False, "stdout": f"1+2\n{node.home}\n", "stderr": ""}
-    assert answer == {"groups": [{"hosts": [node.label], **outcome, "is_cut": False}], "problems": []}
+    assert answer == {"groups": [{"hosts": [node.label], **outcome, "truncated": False}], "problems": []}
     assert head.run("exec", "-H", hosts, "--workdir", "/usr", "pwd").stdout.endswith("\n/usr\n")
     assert (
         "no folder /absent" in head.run("exec", "-H", hosts, "--workdir", "/absent", "pwd", status=125).stderr
