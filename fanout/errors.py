@@ -36,6 +36,9 @@ class NodeError(FanoutError):
         super().__init__(message)
         self.problems = tuple(problems)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return NodeError, (self.message, self.problems)
+
     def __str__(self) -> str:
         return "\n".join([self.message, *(f"{p.host}: {p.what}" for p in self.problems)])
 

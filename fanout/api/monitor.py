@@ -13,10 +13,9 @@ from fanout.api.output import log_source
 from fanout.api.status import GpuStatus, JobStatus, RankStatus, job_status
 from fanout.control.client import Client
 from fanout.control.on_demand import source_of
-from fanout.control.prepare import spec_secrets
 from fanout.control.request import load_request
 from fanout.control.state import AttemptState
-from fanout.plan.secrets import mask_text
+from fanout.plan.secrets import mask_text, spec_secrets
 from fanout.store.last_lines import LastLine, LastLines
 
 _MEASURE = "usage.measure"
@@ -121,7 +120,7 @@ def _with_usage(rank: RankStatus, before: dict[int, _Sample], after: dict[int, _
         cpu_percent=cpu_percent,
         memory=last.counters["memory"],
         gpus=gpus,
-        is_suspended=last.counters["is_suspended"],
+        suspended=last.counters["is_suspended"],
     )
 
 

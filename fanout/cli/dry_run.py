@@ -12,11 +12,10 @@ from fanout.cli.prompts import prompter
 from fanout.cli.screen import show, show_json
 from fanout.cli.tables import show_table
 from fanout.control.fleet import raise_descriptor_limit
-from fanout.control.prepare import spec_secrets
 from fanout.control.request import JobRequest
 from fanout.hosts.ranges import fold_hosts
 from fanout.plan.model import Plan
-from fanout.plan.secrets import mask_text, mask_variables
+from fanout.plan.secrets import mask_text, mask_variables, spec_secrets
 
 
 def show_preview(request: JobRequest, *, as_json: bool) -> None:

@@ -27,7 +27,8 @@ from fanout.plan.placement import Placement, device_choice, members_by_node, pla
 from fanout.plan.planner import make_plan
 from fanout.plan.ports import PortNeed, port_needs, service_nodes
 from fanout.plan.presumed import with_presumed_sites
-from fanout.plan.secrets import mask_text, secret_values
+from fanout.plan.secrets import mask_text
+from fanout.plan.secrets import spec_secrets as spec_secrets
 from fanout.plan.spec import JobSpec
 from fanout.transport.base import ConnectError
 
@@ -44,10 +45,6 @@ class Prepared:
     links: Mapping[int, Link]
     facts: Mapping[int, NodeFacts]
     delivery: Delivery
-
-
-def spec_secrets(spec: JobSpec) -> list[str]:
-    return secret_values([spec.env, *(host.env for host in spec.hosts)])
 
 
 def prepare(

@@ -26,7 +26,9 @@ class Summary:
 
 
 def summarise(folder: JobFolder, spec: JobSpec, state: JobState) -> Summary:
-    attempt = state.attempt
+    from fanout.plan.secrets import mask_text, spec_secrets
+
+    attempt, secrets = state.attempt, spec_secrets(spec)
     hosts = [node.host for node in attempt.nodes.values()] if attempt else spec.hosts
     return Summary(
         folder.id,
@@ -36,7 +38,7 @@ def summarise(folder: JobFolder, spec: JobSpec, state: JobState) -> Summary:
         state.ended_at,
         [host.label for host in hosts],
         len(attempt.ranks) if attempt else 0,
-        spec.command.words,
+        [mask_text(word, secrets) for word in spec.command.words],
         state.is_settled,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fanout.errors import FanoutError, Problem
@@ -56,7 +56,7 @@ class Process:
     devices: tuple[str, ...]
     endpoint: Endpoint
     argv: tuple[str, ...]
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
     cpus: tuple[int, ...] = ()
     wave: int = 0
     """Wave 1 starts once every awaited process listens."""
@@ -73,7 +73,8 @@ class Node:
     workdir: str
     state_root: str
     picked_ports: tuple[int, ...]
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
+    """Here and elsewhere, variables may be secrets, which a notebook would save along with a `repr`."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ class Plan:
     """A process's variables are its node's own without `unset`, then `env`, the node's, and its own."""
 
     attempt: Attempt
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
     unset: tuple[str, ...]
-    files: dict[str, str]
+    files: dict[str, str] = field(repr=False)
     """Written into the attempt's folder on every node."""
     nodes: tuple[Node, ...]
     processes: tuple[Process, ...]

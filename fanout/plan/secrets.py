@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+from fanout.plan.spec import JobSpec
+
 MASK = "********"
 
 _SECRET_NAME = re.compile(
@@ -30,6 +32,10 @@ def mask_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def secret_values(environments: Iterable[Mapping[str, str]]) -> list[str]:
     values = {value for env in environments for name, value in env.items() if looks_secret(name, value)}
     return sorted((value for value in values if len(value) >= _SHORTEST_IN_TEXT), key=len, reverse=True)
+
+
+def spec_secrets(spec: JobSpec) -> list[str]:
+    return secret_values([spec.env, *(host.env for host in spec.hosts)])
 
 
 def mask_text(text: str, secrets: Iterable[str]) -> str:

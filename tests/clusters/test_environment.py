@@ -218,6 +218,8 @@ def test_secrets_are_masked_in_what_fanout_prints(head):
         result = head.run(*command, status=None)
         assert "denied for ********" in result.stdout + result.stderr
         assert "123456" not in result.stdout + result.stderr
+    head.run("run", *options, "--no-python", "true", "--key=k-123456", env=env)
+    assert "--key=********" in head.run("ps").stdout
 
 
 def test_threads_buffering_and_limits(head):

@@ -10,6 +10,7 @@ from dataclasses import asdict
 import pytest
 
 import fanout
+from fanout.errors import Problem
 from tests.harness.jobs import act, status
 from tests.harness.waiting import wait_until
 
@@ -23,6 +24,20 @@ def test_importing_fanout_and_using_its_names_loads_no_heavy_library():
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert not hasattr(fanout, "runn")
+
+
+def test_an_error_about_nodes_can_cross_between_processes():
+    problems = (Problem("a", "it is down"),)
+    copy = pickle.loads(pickle.dumps(fanout.NodeError("not gone", problems)))
+    assert (str(copy), copy.problems) == ("not gone\na: it is down", problems)
+
+
+def test_a_plan_shown_in_a_notebook_holds_no_secret(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FANOUT_NODE_DIR", str(tmp_path / "node"))
+    plan = fanout.dry_run("true", no_python=True, env={"HF_TOKEN": "k-123456"})
+    assert plan.environment(plan.processes[0])["HF_TOKEN"] == "k-123456"
+    assert "k-123456" not in repr(plan)
 
 
 def test_a_job_over_ssh_is_silent_and_known_to_the_command_line(head, cluster, python):
