@@ -72,8 +72,14 @@ class CodeFolder:
     def placed(self) -> dict[str, Message]:
         """The files that we placed and that nobody has changed since."""
         files = self._read_record()["files"]
+        # Where a link has taken a folder's place, even an equal file behind it is somebody else's.
+        folders = {parent for name in files for parent in _parents(name)}
+        links = {folder for folder in folders if os.path.islink(self._at(folder))}
         return {
-            n: file for n, file in files.items() if _stamp(self._at(n)) == file["stamp"] or self._holds(file)
+            name: file
+            for name, file in files.items()
+            if links.isdisjoint(_parents(name))
+            and (_stamp(self._at(name)) == file["stamp"] or self._holds(file))
         }
 
     def update(self, version: str, files: list[Message], contents: str) -> list[str]:

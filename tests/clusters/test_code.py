@@ -140,6 +140,16 @@ def test_a_file_changed_on_the_node_is_never_overwritten(head, cluster):
     assert "| lib.py" in send(head, hosts, *shell("true"), status=125).stderr
 
 
+def test_files_behind_a_link_that_a_job_made_are_never_removed(head, cluster):
+    hosts, node = cluster.hostfile(""), cluster.nodes[0]
+    write(head.project, {"data/labels.csv": "cat\n"})
+    node.run("mkdir datasets; echo cat > datasets/labels.csv")
+    send(head, hosts, *shell("rm -r data; ln -s ~/datasets data"))
+    assert printed(send(head, hosts, *shell("cat data/labels.csv"))) == ["cat"]
+    head.run("clean", "--force")
+    assert files_on(node, "datasets") == ["labels.csv"]
+
+
 @pytest.mark.separate_hosts
 @pytest.mark.agent
 def test_each_node_runs_in_place_gets_a_snapshot_or_is_named(head, cluster, head_only):
