@@ -131,7 +131,9 @@ class _Cleaning:
                     return
                 self._warn(f"job {folder.id} is dropped, though processes of it may be left on {where}")
                 client.send({"op": "dismiss"})
-            lock = _wait_for_lock(folder)
+            lock = folder.wait_for_lock(_CONTROLLER_PATIENCE)
+        if lock is None:
+            raise FanoutError(f"the controller of job {folder.id} is still at work", "try again in a while")
         try:
             for trace in traces_of(folder, load_request(folder), fold(folder.id, read_events(folder.events))):
                 self._traces.setdefault(trace, {})[folder.id] = folder.name
@@ -199,15 +201,6 @@ def _remedy(owners: Collection[str]) -> str:
     if len(owners) > _MOST_JOBS_NAMED:
         return "`fanout clean --force` deletes it, and what ended jobs of other projects wrote"
     return f"`fanout clean --force {' '.join(owners)}` deletes it"
-
-
-def _wait_for_lock(folder: JobFolder) -> int:
-    deadline = time.monotonic() + _CONTROLLER_PATIENCE
-    while (lock := folder.try_lock()) is None:
-        if time.monotonic() > deadline:
-            raise FanoutError(f"the controller of job {folder.id} is still at work", "try again in a while")
-        time.sleep(0.02)
-    return lock
 
 
 def _project_of(folder: JobFolder) -> str | None:

@@ -1,4 +1,4 @@
-"""Starting, previewing, listing and stopping jobs."""
+"""Starting, previewing, resizing and stopping jobs."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from fanout.api.options import Options, flag
 from fanout.api.places import with_places
 from fanout.api.recovery import find_pool, recovery_for
 from fanout.api.server_options import parse_role_args, settle_gloo
-from fanout.api.variables import collect_variables
+from fanout.api.variables import as_nodes_read, collect_variables
 from fanout.control.request import JobRequest
 from fanout.errors import UsageError
 from fanout.plan.commands import PLACEHOLDERS, unknown_placeholders
@@ -96,8 +96,7 @@ def _command(words: Sequence[str], options: Options, directory: str) -> Command:
         raise UsageError("there is nothing to run", "name a script: fanout run -H hosts.txt train.py")
     if any("\0" in word or len(os.fsencode(word)) > LONGEST_VARIABLE for word in words):
         raise UsageError("an argument holds a NUL character, or is over the kernel's limit of 128 KiB")
-    # The nodes read text as UTF-8, whatever the head's locale made of these bytes.
-    target, *arguments = (os.fsencode(word).decode("utf-8", "surrogateescape") for word in words)
+    target, *arguments = map(as_nodes_read, words)
     kind: Literal["script", "module", "program"] = "module" if options.module else "script"
     # Paddle's launcher runs shell scripts as they are.
     if options.no_python or (kind == "script" and target.endswith(".sh")):

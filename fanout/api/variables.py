@@ -35,7 +35,7 @@ def _matching(patterns: tuple[str, ...], environ: Mapping[str, str]) -> dict[str
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in among)
 
     return {
-        name: _as_nodes_read(value)
+        name: as_nodes_read(value)
         for name, value in environ.items()
         if fits(name, patterns) and not fits(name, _ONLY_BY_NAME)
     }
@@ -56,10 +56,10 @@ def _from_word(word: str, environ: Mapping[str, str]) -> dict[str, str]:
         raise UsageError(f"-e {name}: that variable is not set here", f"export it, or write -e {name}=VALUE")
     if equals and isinstance(word, Default):
         return {name: value}
-    return {name: _as_nodes_read(value if equals else environ[name])}
+    return {name: as_nodes_read(value if equals else environ[name])}
 
 
-def _as_nodes_read(value: str) -> str:
+def as_nodes_read(value: str) -> str:
     """As UTF-8, whatever the head's locale made of these bytes."""
     return os.fsencode(value).decode("utf-8", "surrogateescape")
 
@@ -91,7 +91,7 @@ def read_env_file(
                 f"{path}, line {line}: {binding.key} refers to a variable, and nothing is expanded here",
                 "set it with --setup 'export ...', or put the value in single quotes to keep its $",
             )
-        yield binding.key, _as_nodes_read(environ[binding.key]) if binding.value is None else binding.value
+        yield binding.key, as_nodes_read(environ[binding.key]) if binding.value is None else binding.value
 
 
 def _names_the_project(search_path: str) -> bool:
@@ -104,7 +104,7 @@ def collect_variables(options: Options, environ: Mapping[str, str], *, is_remote
     """Later sources win. A local run inherits the whole environment anyway."""
     variables = _matching(FORWARDED, environ) if is_remote else {}
     if is_remote and _names_the_project(environ.get("PYTHONPATH", "")):
-        variables["PYTHONPATH"] = _as_nodes_read(environ["PYTHONPATH"])
+        variables["PYTHONPATH"] = as_nodes_read(environ["PYTHONPATH"])
     name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
     usual = dict.fromkeys(
         os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), ".")

@@ -9,6 +9,7 @@ import click
 
 from fanout.api import values
 from fanout.api.execution import Outcome, execute
+from fanout.api.variables import as_nodes_read
 from fanout.api.visit import visit
 from fanout.cli import exit_status, screen
 from fanout.cli.arguments import checked_by, json_option
@@ -79,8 +80,7 @@ def command(words: tuple[str, ...], timeout: float | None, as_json: bool, **give
         raise UsageError("there is nothing to run", "name a command: fanout exec -H hosts.txt -- uptime")
     if not (options.hosts or options.ips):
         raise UsageError("there are no hosts to run it on", "add -H hosts.txt")
-    # The nodes read text as UTF-8, whatever the head's locale made of these bytes.
-    argv = [os.fsencode(word).decode("utf-8", "surrogateescape") for word in words]
+    argv = [as_nodes_read(word) for word in words]
     with ProgressLine() as progress, visit(options, os.environ, prompter(), progress.report) as nodes:
         outcomes, problems = execute(nodes, argv, timeout)
     if as_json:

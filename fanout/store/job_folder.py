@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,12 @@ class JobFolder:
 
     def output(self, attempt: int, node: int) -> Path:
         return self.path / f"attempt-{attempt}" / f"node-{node}"
+
+    def wait_for_lock(self, patience: float) -> int | None:
+        deadline = time.monotonic() + patience
+        while (lock := self.try_lock()) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return lock
 
     def try_lock(self) -> int | None:
         """The controller's lock, as a descriptor to keep open. None if a controller has it."""

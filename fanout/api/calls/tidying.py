@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,11 +41,8 @@ def tidy_up(folder: JobFolder, state: JobState, request: JobRequest, result_byte
 
 
 def _controller_has_left(folder: JobFolder) -> bool:
-    deadline = time.monotonic() + _CONTROLLER_PATIENCE
-    while (lock := folder.try_lock()) is None:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
+    if (lock := folder.wait_for_lock(_CONTROLLER_PATIENCE)) is None:
+        return False
     os.close(lock)
     return True
 
