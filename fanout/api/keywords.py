@@ -74,7 +74,7 @@ def _with_some_defaults(parsed: Mapping[str, object], defaults: Collection[str])
 
 
 def _words(given: Iterable[Word], name: str) -> list[str]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    if isinstance(given, str | bytes | Mapping | set | frozenset) or not isinstance(given, Iterable):
         raise UsageError(f"{name}: expected a list of words, not {given!r}")
     words = list(given)
     for word in words:

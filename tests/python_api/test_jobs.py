@@ -107,6 +107,15 @@ def test_a_job_outlives_the_program_and_is_found_again(head, python):
     )
 
 
+def test_a_time_limit_may_be_longer_than_one_system_call_can_wait(python):
+    python(
+        """
+        fanout.run("sleep", [1], no_python=True).wait(30 * 86400)
+        assert fanout.call(abs, -1, timeout="30d") == [1]
+        """
+    )
+
+
 def test_failures_are_typed_and_an_uncaught_one_names_its_cause(head, python):
     act(head)
     result = python(
@@ -179,6 +188,8 @@ def test_ctrl_c_during_the_launch_leaves_no_job(head, write_program):
         ({"hosts": 2}, "hosts: expected a hostfile or names, not 2; a count is nnodes"),
         ({"trainers": 2, "worker_num": 3}, "worker_num is given twice"),
         ({"args": "--lr 0.1"}, "args: expected a list of words"),
+        ({"args": {"--lr": 0.1}}, "args: expected a list of words"),
+        ({"args": {"--lr", "0.1"}}, "args: expected a list of words"),
         ({"args": [None]}, "args: expected text, a path or a number, not None"),
     ],
 )
