@@ -9,7 +9,7 @@ from fanout.api.doctor.checks import Examined, judge
 from fanout.api.doctor.findings import CHECKS, Figure, fold_findings
 from fanout.hosts.ranges import fold_hosts
 from fanout.plan.facts import NodeFacts
-from tests.harness.jobs import act, detach, kill_controller
+from tests.harness.jobs import act, detach, kill_controller, kill_supervisor
 
 
 def examine(head, *options, status):
@@ -76,7 +76,7 @@ def test_nodes_that_differ_are_named_with_a_fix(head, cluster):
     assert broken.keys() == {first.label, third.label}
     assert "NVIDIA driver" in broken[third.label]
     kill_controller(head)
-    head.run("kill", "-H", cluster.hostfile(""))
+    kill_supervisor(first, "TERM")
 
     third.stop_sshd()
     findings = examine(head, "-H", cluster.hostfile("python=/absent", "", ""), status=1)
