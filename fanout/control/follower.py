@@ -53,7 +53,7 @@ class Follower:
         """How far the node's output went when we last attached to it."""
         self._owner = owner
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._tried_at = self._asked_at = 0.0
+        self._tried_at = self._asked_at = self._counts_from = 0.0
         self._was_silent = False
         self._last_contact = attempt.time
 
@@ -74,7 +74,7 @@ class Follower:
         began = self._tried_at = time.monotonic()
 
         def settle(result: Link | ConnectError) -> None:
-            if self.link is None and (isinstance(result, Link) or began == self._tried_at):
+            if self.link is None and (isinstance(result, Link) or began >= self._counts_from):
                 self._was_silent = not isinstance(result, Link) and (
                     time.monotonic() - began > _STALE_TRY_SECONDS
                 )
@@ -87,13 +87,18 @@ class Follower:
             target=self._owner.fleet.connect, args=([self.node.host], report), daemon=True
         ).start()
 
-    def try_now(self) -> None:
+    def try_now(self, *, afresh: bool = False) -> None:
+        """With `afresh`, no earlier try can be the answer. Looking must not do that: it may never end."""
         self._asked_at = time.monotonic()
-        if self.link is None:
-            self.has_caught_up = False
-            is_stale = self.node.unreachable and time.monotonic() - self._tried_at > _STALE_TRY_SECONDS
-            if self.retry_at is not None or (is_stale and not self.node.needs_login):
-                self.connect()
+        if self.link is not None:
+            self._counts_from = self._asked_at if afresh else self._counts_from
+            return
+        is_new_round, self.has_caught_up = afresh or self.has_caught_up, False
+        is_stale = is_new_round or self._asked_at - self._tried_at > _STALE_TRY_SECONDS
+        if self.retry_at is not None or (is_stale and self.node.unreachable and not self.node.needs_login):
+            self.connect()
+        if is_new_round:
+            self._counts_from = self._tried_at
 
     def send_intents(self) -> None:
         """Again after every reconnection. A supervisor does nothing twice."""
@@ -170,7 +175,7 @@ class Follower:
             self._last_contact = time.time() - (time.monotonic() - link.last_heard)
         self._unreachable(closed.result(), needs_login=False)
         # A login from before someone asked says nothing of the node as it is now.
-        if was_working or self._tried_at < self._asked_at:
+        if was_working or self._tried_at < self._counts_from:
             self.try_now()
 
     def _unreachable(self, problem: Problem, *, needs_login: bool) -> None:

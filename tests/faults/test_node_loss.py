@@ -154,3 +154,15 @@ def test_kill_does_not_take_an_old_login_that_breaks_for_its_answer(head, cluste
     freed.touch()
     kill.wait(status=0)
     assert job_processes(node) == []
+
+
+@pytest.mark.separate_hosts
+def test_looking_at_a_silent_node_does_not_keep_kill_from_giving_up(head, cluster):
+    options = ["-H", cluster.hostfile(""), "--node-timeout", "2", "--connect-timeout", "6"]
+    job = start_and_wait_for(head, "ready", 1, *options, *act(head, "*:say=ready,hang"))
+    cluster.nodes[0].cut_off()
+    kill = head.start("kill", job)
+    wait_until(lambda: status(head)["ended"], "the kill to give up while status is asked again and again")
+    kill.wait(status=125)
+    cluster.nodes[0].reconnect()
+    head.run("kill", job)

@@ -36,6 +36,7 @@ class DockerNode(Node):
         shutil.copy(f"{client_key}.pub", self._keys / "client_key.pub")
         (self._keys / "password").write_text(password)
         self._reset_bin()
+        self._head_address = networks[0].attrs["IPAM"]["Config"][0]["Gateway"]
         endpoints = [{"ipv4_address": address, "aliases": [self.hostname]} for address in self.addresses]
         self.container = engine().containers.create(
             image,
@@ -107,6 +108,8 @@ class DockerNode(Node):
         self.container.start()
         self._alive = True
         self._wait_for_sshd()
+        # The head's kernel may be about to give up on this address. Any packet from it stops that.
+        self.run(f"echo >/dev/udp/{self._head_address}/9", "root", check=False)
         if self.boot_commands:
             self.run("\n".join(["set -e", *self.boot_commands]), "root")
 
