@@ -14,7 +14,7 @@ import msgspec
 from fanout.control.auto_mapping import fetch_mapping
 from fanout.control.fleet import gather
 from fanout.control.membership import Membership, Shortage
-from fanout.control.prepare import Prepared, prepare, spec_secrets
+from fanout.control.prepare import Prepared, prepare
 from fanout.control.progress import Progress
 from fanout.control.relaunch import Relaunch, next_launch
 from fanout.control.state import AttemptState
@@ -23,7 +23,7 @@ from fanout.errors import FanoutError, LaunchError, Problem
 from fanout.hosts.ranges import fold_hosts
 from fanout.plan.mapping import apply_mapping
 from fanout.plan.model import Attempt, Note
-from fanout.plan.secrets import mask_text
+from fanout.plan.secrets import mask_text, spec_secrets
 from fanout.plan.spec import JobSpec
 from fanout.store.job_folder import write_json
 

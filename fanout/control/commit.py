@@ -13,6 +13,7 @@ from fanout.agent.frames import RESULTS, STDERR, STDOUT, Message
 from fanout.control.prepare import Prepared
 from fanout.control.relaunch import RESTART_STATUS
 from fanout.plan.model import Process
+from fanout.plan.secrets import mask_text, spec_secrets
 
 # Enough that they are not all down at once, and few enough to keep each order small.
 _FENCE_PEERS = 16
@@ -91,6 +92,8 @@ def node_orders(
     prepared: Prepared, created: float, time_left: float | None, *, is_fenced: bool
 ) -> Iterator[tuple[int, Message]]:
     spec, plan = prepared.spec, prepared.plan
+    secrets = spec_secrets(spec)
+    words = [mask_text(word, secrets) for word in spec.command.words]
     processes: dict[int, list[Process]] = defaultdict(list)
     for process in plan.processes:
         processes[process.node].append(process)
@@ -103,7 +106,7 @@ def node_orders(
                 "attempt": plan.attempt.number,
                 "name": spec.name,
                 "created": created,
-                "command": spec.command.words,
+                "command": words,
                 "ranks": [process.rank for process in processes[index]],
                 "grace": spec.limits.grace,
                 "side_folder_of": prepared.delivery.projects[index] if is_aside else None,

@@ -27,8 +27,7 @@ from fanout.plan.placement import Placement, device_choice, members_by_node, pla
 from fanout.plan.planner import make_plan
 from fanout.plan.ports import PortNeed, port_needs, service_nodes
 from fanout.plan.presumed import with_presumed_sites
-from fanout.plan.secrets import mask_text
-from fanout.plan.secrets import spec_secrets as spec_secrets
+from fanout.plan.secrets import mask_text, spec_secrets
 from fanout.plan.spec import JobSpec
 from fanout.transport.base import ConnectError
 
