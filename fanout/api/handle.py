@@ -92,7 +92,7 @@ class Job:
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left < 0:
                     raise TimeoutError(f"job {self.id} is still running after {timeout:g} s")
-                client.poll(left and min(left, jobs.LONGEST_POLL))
+                client.poll(left)
         if verdict.outcome != "succeeded":
             raise error_for(self.id, verdict)
         return verdict

@@ -19,9 +19,6 @@ from fanout.plan.model import Attempt, Note, Plan
 from fanout.store.home import all_jobs
 from fanout.transport.base import Prompter
 
-# The system call refuses to wait for more than 24 days.
-LONGEST_POLL = 86400.0
-
 
 class Nobody:
     def confirm(self, question: str) -> bool | None:

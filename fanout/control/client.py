@@ -24,6 +24,8 @@ from fanout.transport.base import Prompter
 
 _MOST_CRASHES = 3
 _TAKEOVER_SECONDS = 30.0
+# poll takes milliseconds in a C int. Callers look at their own deadlines, and wait again.
+_LONGEST_POLL = 86400.0
 
 
 class Client:
@@ -102,7 +104,7 @@ class Client:
             return
         waiter = select.poll()
         waiter.register(self._connection, select.POLLIN)
-        if not waiter.poll(None if timeout is None else max(timeout, 0) * 1000):
+        if not waiter.poll(None if timeout is None else min(max(timeout, 0), _LONGEST_POLL) * 1000):
             return
         try:
             data = self._connection.recv(1 << 20)

@@ -7,7 +7,6 @@ import time
 
 from fanout.agent.frames import Message
 from fanout.api.calls.parcel import is_sent_file
-from fanout.api.jobs import LONGEST_POLL
 from fanout.control.client import Client
 from fanout.control.stacks import STACKS_FIELDS, TAKE_STACKS, StackGroup, group_stacks, stack_lines
 
@@ -26,7 +25,7 @@ class LastLook:
         if not (self._moments and attempts):
             return None
         if (left := attempts[0].time + self._moments[0] - time.time()) > 0:
-            return min(left, LONGEST_POLL)
+            return left
         del self._moments[0]
         if reply := client.ask("call", timeout=max(_LEADS), function=TAKE_STACKS, fields=STACKS_FIELDS):
             groups = group_stacks(client.state.attempts[-1], _without_our_frames(reply))
