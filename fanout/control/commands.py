@@ -58,7 +58,7 @@ class Commands:
         if op in ("hello", "stop"):
             for follower in controller.followers:
                 if not follower.node.is_drained:
-                    follower.try_now()
+                    follower.try_now(afresh=op == "stop")
         if op == "stop" and controller.state.ended_at is None:
             grace = controller.request.spec.limits.grace if command["grace"] is None else command["grace"]
             controller.record({"kind": "stop", "reason": "user", "grace": grace})
