@@ -218,7 +218,7 @@ class Supervisor:
             self._loop.set_timer("listeners", 0.05, self._look_for_listeners)
 
     def _read(self, descriptor: int) -> int:
-        rank = self._pipes[descriptor]
+        rank, now = self._pipes[descriptor], time.time()
         try:
             data = os.read(descriptor, _BUSY_PIPE_BYTES)
         except BlockingIOError:
@@ -227,7 +227,7 @@ class Supervisor:
             self._busy_pipes.add(descriptor)
             kernel.enlarge_pipe(descriptor, _BUSY_PIPE_BYTES)
         if data:
-            now, stream = time.time(), rank.streams[descriptor]
+            stream = rank.streams[descriptor]
             rank.note_output(stream, data, now)
             self._chunks.append(encode_chunk(Chunk(now, rank.number, stream, data)))
         else:

@@ -6,11 +6,13 @@ the name of a function below, with `=ARGUMENT` if it takes one.
 
 import atexit
 import ctypes
+import fcntl
 import os
 import signal
 import socket
 import subprocess
 import sys
+import termios
 import time
 
 RANK = os.environ["FANOUT_RANK"]
@@ -64,6 +66,9 @@ def hang():
 
 
 def touch(name):
+    """Once the supervisor has read all that was said, so that whoever waits for this speaks later."""
+    while any(fcntl.ioctl(stream, termios.FIONREAD, bytes(4)) != bytes(4) for stream in (1, 2)):
+        time.sleep(0.005)
     open(name, "a").close()
 
 
