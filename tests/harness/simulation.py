@@ -136,7 +136,8 @@ class SimulatedNode:
             [*(_exit(rank, **how) for rank in self.running), {"kind": "finished", "taken_ports": []}]
         )
         self.running = []
-        self._push("over", how="finished", survivors=[], said="")
+        search = {"survivors": [], "search_seconds": 0, "last_written": time.time()}
+        self._push("over", how="finished", said="", was_killed=False, **search)
         self._push("drained")
 
     def _record(self, events):
