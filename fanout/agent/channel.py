@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import select
-from typing import Callable
+from collections.abc import Callable
 
 from fanout.agent.frames import Decoder, Message, encode_message
 from fanout.agent.loop import Loop

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
-import signal
 import sys
-from typing import NoReturn
 
-from fanout.agent import kernel
+from fanout.agent import kernel, lean_json
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import PROTOCOL, Message
 from fanout.agent.journal import EventWriter
+from fanout.agent.lean import TYPE_CHECKING, signal
 from fanout.agent.leftovers import MARK_VARIABLE
 from fanout.agent.processes import boot_id
 from fanout.agent.ranks import TAIL_BYTES
 from fanout.agent.refusal import Refusal
 from fanout.agent.stack_hook import hook_variables, write_hook
 from fanout.agent.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 # JSON may spell one byte of a rank's last words with six.
 _EVENT_BYTES_PER_RANK = 6 * sum(TAIL_BYTES.values()) + 2048
@@ -47,7 +48,7 @@ def start_supervisor(
                 "boot": boot_id(),
                 "files": list(files),
             }
-            _write(draft.description, json.dumps(description))
+            _write(draft.description, lean_json.dumps(description).decode())
             for name, text in files.items():
                 _write(os.path.join(draft.path, name), text)
             write_hook(draft.path)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 import time
-from typing import Callable
+from collections.abc import Callable
 
 from fanout.agent.frames import Message
 from fanout.agent.loop import Loop

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import fcntl
-import json
 import os
-import re
-import socket
 import stat
-from typing import Iterator
+from collections.abc import Iterator
 
+from fanout.agent import lean_json
 from fanout.agent.frames import Message
+from fanout.agent.lean_socket import Socket
 from fanout.agent.refusal import Refusal
 
 TABLES_FILE = "tables.json"
@@ -21,14 +21,18 @@ MAPPING_FILE = "rank-mapping.json"
 HOOK_FOLDER = "fanout-hook"
 
 # A job may write here too, through {job_dir}. What it wrote is not ours to remove.
-_OWN_FILES = re.compile(
-    r"events|attempt\.json|never-started|killed|supervisor\.(sock|log)|output-\d+|error-\d+\.json"
-)
+_OWN_FILES = ("events", "attempt.json", "never-started", "killed", "supervisor.sock", "supervisor.log")
+_OWN_NUMBERED_FILES = (("output-", ""), ("error-", ".json"))
 
 
 def attempt_name(job: str, node: int, attempt: int) -> str:
     """Holds the node's number, since several nodes may share one file system."""
     return f"{job}.{node}.{attempt}"
+
+
+def _is_own_file(name: str) -> bool:
+    number = "".join(filter(str.isdecimal, name))
+    return name in _OWN_FILES or any(number and name == f"{a}{number}{b}" for a, b in _OWN_NUMBERED_FILES)
 
 
 def _why_not_private(path: str) -> str:
@@ -87,8 +91,8 @@ class AttemptFolder:
     def describe(self) -> Message | None:
         """None where no supervisor was ever started."""
         try:
-            with open(self.description, encoding="ascii") as file:
-                description: Message = json.load(file)
+            with open(self.description, "rb") as file:
+                description: Message = lean_json.loads(file.read())
         except (OSError, ValueError):
             return None
         return description
@@ -113,16 +117,16 @@ class AttemptFolder:
             pass
         return False
 
-    def listen(self) -> socket.socket:
-        listener = socket.socket(socket.AF_UNIX)
+    def listen(self) -> Socket:
+        listener = Socket(_socket.AF_UNIX)
         with self._opened() as descriptor:
             listener.bind(_socket_path(descriptor))
         listener.listen(16)
         return listener
 
-    def connect(self) -> socket.socket | None:
+    def connect(self) -> Socket | None:
         """None once the supervisor has gone."""
-        connection = socket.socket(socket.AF_UNIX)
+        connection = Socket(_socket.AF_UNIX)
         try:
             with self._opened() as descriptor:
                 connection.connect(_socket_path(descriptor))
@@ -141,7 +145,7 @@ class AttemptFolder:
         sent = (MAPPING_FILE, *(self.describe() or {}).get("files", ()))
         with contextlib.suppress(OSError):
             for name in os.listdir(self.path):
-                if name in sent or _OWN_FILES.fullmatch(name):
+                if name in sent or _is_own_file(name):
                     os.unlink(os.path.join(self.path, name))
             os.rmdir(self.path)
 

@@ -6,10 +6,19 @@ raw bytes; an output chunk's is `time, rank, stream` followed by what the rank w
 
 from __future__ import annotations
 
-import json
 import struct
 import zlib
-from typing import Any, Dict, Iterator, NamedTuple
+from collections.abc import Iterator
+
+from fanout.agent import lean_json
+from fanout.agent.lean import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any, Dict
+
+    Message = Dict[str, Any]
+else:
+    Message = dict
 
 # Covers frames, messages and a node's folder. A relay must serve every earlier supervisor and journal.
 PROTOCOL = 1
@@ -28,8 +37,6 @@ _MAGIC = 0xFA
 _HEADER = struct.Struct("<BBII")
 _TEXT_LENGTH = struct.Struct("<I")
 _CHUNK = struct.Struct("<dIB")
-
-Message = Dict[str, Any]
 
 
 class FrameError(Exception):
@@ -58,14 +65,14 @@ def encode_frame(kind: int, payload: bytes, bulk: bytes = b"") -> bytes:
 
 
 def encode_message(message: Message, blob: bytes = b"") -> bytes:
-    text = json.dumps(message, separators=(",", ":")).encode("ascii")
+    text = lean_json.dumps(message)
     return encode_frame(MESSAGE, _TEXT_LENGTH.pack(len(text)) + text, blob)
 
 
 def decode_message(frame: Frame) -> tuple[Message, bytes]:
     try:
         end = _TEXT_LENGTH.size + _TEXT_LENGTH.unpack_from(frame.payload)[0]
-        message = json.loads(frame.payload[_TEXT_LENGTH.size : end])
+        message = lean_json.loads(frame.payload[_TEXT_LENGTH.size : end])
     except (struct.error, ValueError) as error:
         raise FrameError(f"unreadable message: {error}") from None
     if frame.kind != MESSAGE or not isinstance(message, dict):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import _socket
 import os
-import socket
 import struct
-from typing import Iterator
+from collections.abc import Iterator
 
 from fanout.agent.frames import Message
+from fanout.agent.lean_socket import Socket
 from fanout.agent.processes import read_text
 
 _HEADER = struct.Struct("=IHHII")
@@ -29,7 +30,7 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
 
 
 def _address_records() -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+    with Socket(_socket.AF_NETLINK, _socket.SOCK_RAW) as kernel:
         size = _HEADER.size + _ADDRESS.size
         kernel.send(_HEADER.pack(size, _GET_ADDRESS, _DUMP_REQUEST, 1, 0) + bytes(_ADDRESS.size))
         while True:
@@ -40,11 +41,11 @@ def _address_records() -> Iterator[bytes]:
 
 
 def find_interfaces() -> list[Message]:
-    names = dict(socket.if_nameindex())
+    names = dict(_socket.if_nameindex())
     found = []
     for body in _address_records():
         family, prefix, flags, scope, index = _ADDRESS.unpack_from(body)
-        if scope != _GLOBAL_SCOPE or index not in names or (family == socket.AF_INET6 and flags & _UNSTABLE):
+        if scope != _GLOBAL_SCOPE or index not in names or (family == _socket.AF_INET6 and flags & _UNSTABLE):
             continue
         device = f"/sys/class/net/{names[index]}"
         if read_text(f"{device}/operstate") in ("down", "lowerlayerdown"):
@@ -54,7 +55,7 @@ def find_interfaces() -> list[Message]:
         found.append(
             {
                 "name": names[index],
-                "address": socket.inet_ntop(family, attributes.get(_OWN) or attributes[_PEER_OR_OWN]),
+                "address": _socket.inet_ntop(family, attributes.get(_OWN) or attributes[_PEER_OR_OWN]),
                 "prefix": prefix,
                 "mbits": int(speed) if speed.isdigit() else 0,
                 "is_hardware": os.path.exists(f"{device}/device") or os.path.exists(f"{device}/bonding"),

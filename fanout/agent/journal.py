@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any
 
 from fanout.agent.frames import Decoder, FrameError, Message, encode_message
 
@@ -70,7 +69,7 @@ class EventWriter:
         # Exits must be recordable on a disk that has filled up since.
         os.posix_fallocate(self.descriptor, 0, reserved_bytes)
 
-    def append(self, kind: str, **fields: Any) -> None:
+    def append(self, kind: str, **fields: object) -> None:
         write_all(self.descriptor, encode_message({"kind": kind, "time": time.time(), **fields}))
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import resource
-import signal
-from typing import Any
+
+from fanout.agent.lean import TYPE_CHECKING, signal
+
+if TYPE_CHECKING:
+    from typing import Any
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_NAME = 15

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
 import time
 import zlib
-from typing import Collection, NamedTuple
+from collections.abc import Collection
 
 from fanout.agent.frames import Message
+from fanout.agent.lean import NamedTuple, signal
 from fanout.agent.processes import Process, all_processes, descendants, is_doomed, read_text, send_signal
 
 MARK_VARIABLE = "FANOUT_MARK"

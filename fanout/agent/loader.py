@@ -9,12 +9,14 @@ import marshal
 import os
 import sys
 import zlib
-from importlib.machinery import ModuleSpec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Callable
+else:
+    from _frozen_importlib import ModuleSpec
 
 _CACHE = f".agent-{sys.implementation.cache_tag}"
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import select
-import signal
 import time
-from typing import Callable
 
-Handler = Callable[[], object]
+from fanout.agent.lean import TYPE_CHECKING, signal
+
+if TYPE_CHECKING:
+    from typing import Callable
+
+    Handler = Callable[[], object]
 
 # poll takes milliseconds in a C int, which a time limit of a month would overflow.
 _LONGEST_WAIT = 3600.0
@@ -56,7 +58,7 @@ class Loop:
         wait = None
         if self._timers:
             seconds = min(due for due, _ in self._timers.values()) - time.monotonic()
-            wait = math.ceil(min(max(seconds, 0), _LONGEST_WAIT) * 1000)
+            wait = min(max(seconds, 0), _LONGEST_WAIT) * 1000
         for descriptor, handler in [(d, self._handlers[d]) for d, _ in self._poll.poll(wait)]:
             # An earlier handler may have closed it, and its number may be in new hands.
             if self._handlers.get(descriptor) is handler:

@@ -6,10 +6,12 @@ and leaves the TCP port itself unbound for the rank.
 
 from __future__ import annotations
 
+import _socket
 import os
-import socket
-from typing import Iterable
+from collections.abc import Iterable
+from itertools import chain, islice
 
+from fanout.agent.lean_socket import Socket
 from fanout.agent.processes import read_text
 from fanout.agent.refusal import Refusal
 
@@ -19,13 +21,13 @@ _LISTEN_STATE = "0A"
 
 
 def is_free(port: int, *, ignore_closed_connections: bool = False) -> bool:
-    for family in (socket.AF_INET, socket.AF_INET6):
+    for family in (_socket.AF_INET, _socket.AF_INET6):
         try:
-            probe = socket.socket(family)
+            probe = Socket(family)
         except OSError:
             continue
         with probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, ignore_closed_connections)
+            probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, ignore_closed_connections)
             try:
                 probe.bind(("", port))
             except OSError:
@@ -39,23 +41,27 @@ def listening_ports() -> set[int]:
     return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTEN_STATE}
 
 
-def _rotated(ports: list[int]) -> list[int]:
+def _rotated(*parts: range) -> Iterable[int]:
     # A random start keeps a new job off the ports that the last one has only just closed.
-    start = int.from_bytes(os.urandom(2), "big") % max(len(ports), 1)
-    return ports[start:] + ports[:start]
+    start = int.from_bytes(os.urandom(2), "big") % max(sum(map(len, parts)), 1)
+    return chain(islice(chain(*parts), start, None), islice(chain(*parts), start))
+
+
+def _between(ports: range, start: int, stop: int) -> range:
+    return range(max(ports.start, start), min(ports.stop, stop))
 
 
 def _candidates(wanted: range | None) -> Iterable[int]:
     """Outgoing connections take ports from the ephemeral range at any moment, so those come last."""
     low, high = map(int, (read_text("/proc/sys/net/ipv4/ip_local_port_range") or "32768 60999").split())
     for ports in [wanted] if wanted else [_USUAL_RANGE, range(10000, 65536)]:
-        yield from _rotated([port for port in ports if not low <= port <= high])
-    yield from _rotated([port for port in wanted or _USUAL_RANGE if low <= port <= high])
+        yield from _rotated(_between(ports, 0, low), _between(ports, high + 1, 65536))
+    yield from _rotated(_between(wanted or _USUAL_RANGE, low, high + 1))
 
 
 class Leases:
     def __init__(self) -> None:
-        self.sockets: dict[int, socket.socket] = {}
+        self.sockets: dict[int, Socket] = {}
 
     def take(self, wanted: list[int | None], within: range | None) -> list[int]:
         """One port for each entry of `wanted`: that very port, or any free one for None."""
@@ -83,7 +89,7 @@ class Leases:
             self.sockets.popitem()[1].close()
 
     def _try(self, port: int, *, ignore_closed_connections: bool = False) -> bool:
-        lease = socket.socket(socket.AF_UNIX)
+        lease = Socket(_socket.AF_UNIX)
         try:
             lease.bind(f"\0fanout-port-{port}")
         except OSError:

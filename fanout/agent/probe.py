@@ -6,39 +6,59 @@ led to the right machine.
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import errno
 import os
 import select
-import socket
 import struct
 from functools import partial
 
 from fanout.agent.frames import Message
+from fanout.agent.lean import TYPE_CHECKING
+from fanout.agent.lean_socket import Socket
 from fanout.agent.loop import Loop
+
+if TYPE_CHECKING:
+    from typing import Any
 
 # struct tcp_info, as far as tcpi_rtt.
 _ROUND_TRIP = struct.Struct("=68xI")
 
 
-def _reset(connection: socket.socket) -> None:
+def _reset(connection: Socket) -> None:
     # An orderly close would leave the port in TIME_WAIT, and a rank's plain bind would fail.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
+
+
+def _listen(port: int) -> Socket:
+    try:
+        listener = Socket(_socket.AF_INET6)
+        listener.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 0)
+    except OSError:
+        listener = Socket(_socket.AF_INET)
+    listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+    listener.bind(("", port))
+    listener.listen(4096)
+    listener.setblocking(False)
+    return listener
+
+
+def _resolve(host: str, port: int) -> tuple[int, Any]:
+    # Given text, Python loads its codec for international names, even for an address.
+    found = _socket.getaddrinfo(host.encode() if host.isascii() else host, port, 0, _socket.SOCK_STREAM)
+    # Frameworks prefer IPv4 too.
+    family, _, _, _, address = min(found, key=lambda entry: entry[0])
+    return family, address
 
 
 class Beacon:
     def __init__(self, loop: Loop, port: int) -> None:
         self.token = os.urandom(8).hex()
         self._loop = loop
-        self._callers: set[socket.socket] = set()
-        if socket.has_dualstack_ipv6():
-            self._listener = socket.create_server(
-                ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
-            )
-        else:
-            self._listener = socket.create_server(("", port), backlog=4096)
-        self._listener.setblocking(False)
+        self._callers: set[Socket] = set()
+        self._listener = _listen(port)
         loop.watch(self._listener.fileno(), self._answer)
 
     def close(self) -> None:
@@ -49,12 +69,12 @@ class Beacon:
 
     def _answer(self) -> None:
         with contextlib.suppress(OSError):
-            caller = self._listener.accept()[0]
+            caller = self._listener.accept()
             self._callers.add(caller)
             self._loop.watch(caller.fileno(), partial(self._hang_up, caller))
             caller.send(self.token.encode())
 
-    def _hang_up(self, caller: socket.socket) -> None:
+    def _hang_up(self, caller: Socket) -> None:
         self._callers.remove(caller)
         self._loop.forget(caller.fileno())
         _reset(caller)
@@ -69,10 +89,8 @@ class Call:
         self._loop = loop
         self._token = target["token"].encode()
         try:
-            found = socket.getaddrinfo(target["address"], target["port"], type=socket.SOCK_STREAM)
-            # Frameworks prefer IPv4 too.
-            family, _, _, _, address = min(found, key=lambda entry: entry[0])
-            self._socket = socket.socket(family)
+            family, address = _resolve(target["address"], target["port"])
+            self._socket = Socket(family)
         except (OSError, UnicodeError) as error:
             self.failure = getattr(error, "strerror", None) or str(error)
             return
@@ -90,13 +108,13 @@ class Call:
 
     def _hear(self) -> None:
         # A firewall's quick refusal may be only a soft error, which recv does not report.
-        code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        code = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
         if code or not self._token:
             self.settle(os.strerror(code) if code else "")
             return
         try:
             # The kernel's timing of the handshake, which does not count how busy either program is.
-            known = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size)
+            known = self._socket.getsockopt(_socket.IPPROTO_TCP, _socket.TCP_INFO, _ROUND_TRIP.size)
             self.round_trip = _ROUND_TRIP.unpack(known.ljust(_ROUND_TRIP.size, b"\0"))[0] / 1e6
             self.settle("" if self._socket.recv(64) == self._token else "another machine or program answered")
         except OSError as error:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Iterable, NamedTuple
+from collections.abc import Iterable
+
+from fanout.agent.lean import NamedTuple
 
 
 class Process(NamedTuple):

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import os
-import re
-import signal
 from functools import lru_cache
-from typing import NoReturn
 
 from fanout.agent import kernel
 from fanout.agent.frames import STDERR, STDOUT, Message
+from fanout.agent.lean import TYPE_CHECKING, signal
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 # Room for a deep traceback. It travels in the exit event, so a verdict never waits for the log.
 TAIL_BYTES = {STDOUT: 2048, STDERR: 8192}
 TRACEBACK_START = "Traceback (most recent call last):"
 
 _PEER_WENT_AWAY = (
-    r"connection (reset|closed) by (remote )?peer|connection (refused|was likely closed)|broken pipe"
-    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes|socket closed|peer closed"
+    *(f"connection {how} by {whom}" for how in ("reset", "closed") for whom in ("peer", "remote peer")),
+    "connection refused",
+    "connection was likely closed",
+    "broken pipe",
+    "remote process exited",
+    "ncclremoteerror",
+    "failed to recv, got 0 bytes",
+    "socket closed",
+    "peer closed",
 )
 
 
 def blames_a_peer(stderr: str) -> bool:
     """Whether a rank's last error is what one sees when another rank has gone."""
-    return bool(re.search(_PEER_WENT_AWAY, stderr.rpartition(TRACEBACK_START)[2], re.IGNORECASE))
+    error = stderr.rpartition(TRACEBACK_START)[2].lower()
+    return any(phrase in error for phrase in _PEER_WENT_AWAY)
 
 
 @lru_cache(maxsize=None)

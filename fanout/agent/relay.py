@@ -7,14 +7,12 @@ after one the supervisor carries on without it.
 from __future__ import annotations
 
 import contextlib
-import importlib
-import json
 import os
 import time
 import zlib
-from typing import Callable
+from collections.abc import Callable
 
-from fanout.agent import kernel
+from fanout.agent import kernel, lean_json
 from fanout.agent.channel import Channel, HeadGone
 from fanout.agent.commit import start_supervisor
 from fanout.agent.facts import gather_facts
@@ -123,7 +121,7 @@ class Relay:
         from fanout.agent.workspace import Workspace
 
         self._unlock_code()
-        answer, lock = Workspace(request["project"]).lay_out(json.loads(files))
+        answer, lock = Workspace(request["project"]).lay_out(lean_json.loads(files))
         self._code_lock.append(lock)
         return answer
 
@@ -144,7 +142,7 @@ class Relay:
                 names: Message = {"__name__": __name__}
                 exec(compile(request["source"], module, "exec"), names)
             else:
-                names = vars(importlib.import_module(f"fanout.agent.{module}"))
+                names = vars(__import__(f"fanout.agent.{module}", fromlist=[function]))
         except ImportError as error:
             raise Refusal("the job was started by a fanout that cannot do that", str(error)) from None
         surroundings = {
@@ -163,7 +161,7 @@ class Relay:
             from fanout.agent.logind import shield
 
             notes = shield(self._channel.incoming)
-        common = json.loads(zlib.decompress(shared))
+        common = lean_json.loads(zlib.decompress(shared))
         order = {**request["order"], "ports": list(self._leases.sockets)}
         order["env"] = {**common["env"], **order["env"]}
         keep = [*self._code_lock, *(lease.fileno() for lease in self._leases.sockets.values())]

@@ -7,9 +7,9 @@ the GIL. Where native code holds it, the same signal sent to the main thread rea
 from __future__ import annotations
 
 import os
-import signal
 
 from fanout.agent.folders import HOOK_FOLDER
+from fanout.agent.lean import signal
 
 # Libraries that want a real-time signal count up from SIGRTMIN, or take the very last ones.
 STACK_SIGNAL = signal.SIGRTMAX - 7

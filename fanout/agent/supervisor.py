@@ -12,16 +12,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
-import socket
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fanout.agent import kernel, leftovers, ports, processes
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import Chunk, Decoder, FrameError, Message, encode_chunk
 from fanout.agent.journal import EventWriter, OutputWriter
+from fanout.agent.lean import TYPE_CHECKING, signal
+from fanout.agent.lean_socket import Socket
 from fanout.agent.loop import Loop
 from fanout.agent.ranks import Rank, blames_a_peer
 
@@ -46,7 +45,7 @@ class Supervisor:
         folder: AttemptFolder,
         order: Message,
         environment: dict[str, str],
-        listener: socket.socket,
+        listener: Socket,
         events: EventWriter,
     ) -> None:
         self._folder = folder
@@ -56,7 +55,7 @@ class Supervisor:
         self._events = events
         self._output = OutputWriter(folder.path, order["log_cap"])
         self._loop = Loop()
-        self._relays: dict[socket.socket, Decoder] = {}
+        self._relays: dict[Socket, Decoder] = {}
         self._held: list[Message] = order["ranks"]
         self._running: dict[int, Rank] = {}
         self._pipes: dict[int, Rank] = {}
@@ -136,14 +135,14 @@ class Supervisor:
                 self._record("short_of_space", folder=self._folder.root)
 
     def _accept_relay(self) -> None:
-        relay = self._listener.accept()[0]
+        relay = self._listener.accept()
         relay.setblocking(False)
         self._relays[relay] = Decoder()
         self._loop.watch(relay.fileno(), partial(self._hear_relay, relay))
         # It may have looked at the journal just before we last wrote to it.
         self._has_news = True
 
-    def _hear_relay(self, relay: socket.socket) -> None:
+    def _hear_relay(self, relay: Socket) -> None:
         try:
             data = relay.recv(65536)
             commands = [command for command, _ in self._relays[relay].messages(data)]
@@ -168,7 +167,7 @@ class Supervisor:
             # Not their groups: a data loader's workers would die of what their rank handles.
             for pid in self._running:
                 with contextlib.suppress(OSError):
-                    os.kill(pid, signal.Signals[command["name"]])
+                    os.kill(pid, getattr(signal, command["name"]))
 
     def _raise_fence(self, order: Message) -> None:
         from fanout.agent.fence import Fence
