@@ -120,6 +120,16 @@ def test_a_launch_that_lost_its_head_is_not_started_later(head, cluster):
     assert not (head.project / "ran").exists()
 
 
+def test_another_head_is_not_shown_a_secret_in_the_command(head, cluster, tmp_path):
+    hosts = cluster.hostfile("")
+    steps = act(head, "*:say=k-123456,say=ready,hang")
+    start_and_wait_for(head, "ready", 1, "-H", hosts, "--env", "HF_TOKEN=k-123456", *steps)
+    listed = head.run("ps", "-H", hosts, "--json", env={"FANOUT_HOME": tmp_path}).stdout
+    assert "say=ready" in listed
+    assert "k-123456" not in listed
+    head.run("kill")
+
+
 @pytest.mark.agent
 def test_another_head_finds_and_kills_the_job_for_good(head, cluster, tmp_path):
     hosts = cluster.hostfile("slots=2", "")
