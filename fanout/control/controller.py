@@ -49,7 +49,7 @@ class Controller:
         self.state = fold(folder.id, self._log.events)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._commands = Commands(self)
-        self.viewers = Viewers(listener, self._log.events, self._commands.hear)
+        self.viewers = Viewers(listener, self._log.events, self._commands.hear, len(self.request.spec.hosts))
         self.fleet = self.request.open_fleet(self.viewers)
         self.followers: list[Follower] = []
         self.attempts = Attempts(self)

@@ -18,6 +18,8 @@ from fanout.agent.frames import PROTOCOL, Decoder, FrameError, Message, encode_m
 from fanout.control.progress import Progress
 
 _EVENTS_PER_MESSAGE = 500
+# A viewer looks over the whole job after each message, so those of a large job come less often.
+_PAUSE_SECONDS_PER_NODE = 0.0002
 
 
 class Viewer:
@@ -35,11 +37,16 @@ class Viewer:
 
 class Viewers:
     def __init__(
-        self, listener: socket.socket, events: list[Message], on_command: Callable[[Viewer, Message], None]
+        self,
+        listener: socket.socket,
+        events: list[Message],
+        on_command: Callable[[Viewer, Message], None],
+        nodes: int,
     ) -> None:
         """`events` is the controller's own list, which only grows."""
         self._listener = listener
         self._events = events
+        self._pause = nodes * _PAUSE_SECONDS_PER_NODE
         self._published = len(events)
         self._on_command = on_command
         self._viewers: list[Viewer] = []
@@ -146,11 +153,13 @@ class Viewers:
                     if viewer.is_gone:
                         return
                     end = min(self._published, viewer.events_sent + _EVENTS_PER_MESSAGE)
-                    messages = self._take_news(viewer, end)
+                    messages, is_up_to_date = self._take_news(viewer, end), end == self._published
                 viewer.connection.sendall(b"".join(map(encode_message, messages)))
                 with self._changed:
                     viewer.events_sent = end
                     self._changed.notify_all()
+                if is_up_to_date:
+                    time.sleep(self._pause)
 
     def _take_news(self, viewer: Viewer, end: int) -> list[Message]:
         news: Message = {"events": self._events[viewer.events_sent : end]}
