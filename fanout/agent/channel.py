@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import select
-from collections.abc import Callable
 
 from fanout.agent.frames import Decoder, Message, encode_message
+from fanout.agent.lean import Callable
 from fanout.agent.loop import Loop
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import sys
@@ -11,7 +10,7 @@ from fanout.agent import kernel, lean_json
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import PROTOCOL, Message
 from fanout.agent.journal import EventWriter
-from fanout.agent.lean import TYPE_CHECKING, signal
+from fanout.agent.lean import TYPE_CHECKING, Callable, partial, signal, suppress
 from fanout.agent.leftovers import MARK_VARIABLE
 from fanout.agent.processes import boot_id
 from fanout.agent.ranks import TAIL_BYTES
@@ -33,15 +32,17 @@ def start_supervisor(
     """Does nothing if the folder exists. `keep` has the descriptors that the supervisor must hold."""
     # Built aside and renamed, so that whoever finds the folder finds it locked and listening.
     draft = AttemptFolder(folder.root, f".{folder.name}.{os.urandom(4).hex()}")
-    with contextlib.ExitStack() as cleanup:
+    closers: list[Callable[[], None]] = []
+    try:
         try:
             os.mkdir(draft.path, 0o700)
             lock = draft.lock()
-            cleanup.callback(os.close, lock)
-            listener = cleanup.enter_context(draft.listen())
+            closers.append(partial(os.close, lock))
+            listener = draft.listen()
+            closers.append(listener.close)
             reserved = _EVENT_BYTES_PER_NODE + _EVENT_BYTES_PER_RANK * len(order["ranks"])
             events = EventWriter(draft.events, reserved)
-            cleanup.callback(os.close, events.descriptor)
+            closers.append(partial(os.close, events.descriptor))
             description = {
                 **order["description"],
                 "protocol": PROTOCOL,
@@ -73,6 +74,9 @@ def start_supervisor(
             supervisor = Supervisor(folder, order, environment, listener, events)
             _run_detached(supervisor, folder, {lock, listener.fileno(), events.descriptor, *keep})
         os.waitpid(child, 0)
+    finally:
+        while closers:
+            closers.pop()()
 
 
 def _was_killed(root: str, job: str) -> bool:
@@ -83,7 +87,7 @@ def _was_killed(root: str, job: str) -> bool:
 
 def forbid_commit(folder: AttemptFolder) -> None:
     """A commit may still be on its way from a controller that has died. It must find the name taken."""
-    with contextlib.suppress(FileExistsError):
+    with suppress(FileExistsError):
         os.mkdir(folder.path, 0o700)
     _write(os.path.join(folder.path, "never-started"), "")
 
@@ -101,7 +105,7 @@ def _run_detached(supervisor: Supervisor, folder: AttemptFolder, keep: set[int])
         # sshd keeps the session open for as long as anything holds its pipes.
         os.dup2(os.open(os.path.join(folder.path, "supervisor.log"), os.O_WRONLY | os.O_CREAT, 0o600), 2)
         for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2} - keep:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.close(descriptor)
         os.dup2(0, 1)
         os.chdir("/")

@@ -5,7 +5,6 @@ It reads files, so it works the same while the supervisor lives and long after i
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 
@@ -15,6 +14,7 @@ from fanout.agent.commit import forbid_commit
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import Message, encode_message
 from fanout.agent.journal import EventReader, last_written, segment_path, segment_starts
+from fanout.agent.lean import suppress
 from fanout.agent.loop import Loop
 from fanout.agent.processes import boot_id, read_text
 from fanout.agent.refusal import Refusal
@@ -57,7 +57,7 @@ class Feed:
     def tell_supervisor(self, command: Message) -> None:
         if self._supervisor:
             # If it has just gone, reading will say so.
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._supervisor.sendall(encode_message(command))
 
     def acknowledge(self, count: int) -> None:
@@ -123,7 +123,7 @@ class Feed:
             from fanout.agent.workspace import Workspace
 
             # The project's next launch tries again.
-            with contextlib.suppress(Refusal):
+            with suppress(Refusal):
                 Workspace(self._description["side_folder_of"]).settle()
         if "finished" in last:
             how = "finished"
@@ -176,7 +176,7 @@ class Feed:
             # A segment is complete once a later one exists, but may have grown since we read it.
             if data := self._read_segment():
                 return data
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 descriptor = os.open(segment_path(self._folder.path, start), os.O_RDONLY)
                 self._close_segment()
                 self._segment = (start, descriptor)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import _socket
-import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
 
 from fanout.agent import lean_json
 from fanout.agent.frames import Message
+from fanout.agent.lean import suppress
 from fanout.agent.lean_socket import Socket
 from fanout.agent.refusal import Refusal
 
@@ -37,7 +36,7 @@ def _is_own_file(name: str) -> bool:
 
 def _why_not_private(path: str) -> str:
     try:
-        with contextlib.suppress(FileExistsError):
+        with suppress(FileExistsError):
             os.mkdir(path, 0o700)
         status = os.lstat(path)
         if not stat.S_ISDIR(status.st_mode):
@@ -109,7 +108,7 @@ class AttemptFolder:
 
     def is_supervised(self) -> bool:
         try:
-            with self._opened() as descriptor:
+            with _Opened(self.path) as descriptor:
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
@@ -119,7 +118,7 @@ class AttemptFolder:
 
     def listen(self) -> Socket:
         listener = Socket(_socket.AF_UNIX)
-        with self._opened() as descriptor:
+        with _Opened(self.path) as descriptor:
             listener.bind(_socket_path(descriptor))
         listener.listen(16)
         return listener
@@ -128,7 +127,7 @@ class AttemptFolder:
         """None once the supervisor has gone."""
         connection = Socket(_socket.AF_UNIX)
         try:
-            with self._opened() as descriptor:
+            with _Opened(self.path) as descriptor:
                 connection.connect(_socket_path(descriptor))
         except (FileNotFoundError, ConnectionRefusedError):
             connection.close()
@@ -138,24 +137,27 @@ class AttemptFolder:
     def remove(self) -> None:
         # By hand, since importing shutil would be a fifth of a short job's cost on a node.
         for folder, _, names in os.walk(os.path.join(self.path, HOOK_FOLDER), topdown=False):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 for name in names:
                     os.unlink(os.path.join(folder, name))
                 os.rmdir(folder)
         sent = (MAPPING_FILE, *(self.describe() or {}).get("files", ()))
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for name in os.listdir(self.path):
                 if name in sent or _is_own_file(name):
                     os.unlink(os.path.join(self.path, name))
             os.rmdir(self.path)
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+
+class _Opened:
+    def __init__(self, folder: str) -> None:
+        self._descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+
+    def __enter__(self) -> int:
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
 
 
 def _socket_path(folder_descriptor: int) -> str:

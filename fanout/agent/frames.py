@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterator
 
 from fanout.agent import lean_json
-from fanout.agent.lean import TYPE_CHECKING, NamedTuple
+from fanout.agent.lean import TYPE_CHECKING, Iterator, NamedTuple
 
 if TYPE_CHECKING:
     from typing import Any, Dict

@@ -5,9 +5,9 @@ from __future__ import annotations
 import _socket
 import os
 import struct
-from collections.abc import Iterator
 
 from fanout.agent.frames import Message
+from fanout.agent.lean import Iterator
 from fanout.agent.lean_socket import Socket
 from fanout.agent.processes import read_text
 

@@ -6,11 +6,11 @@ does not end at the start of the next, output was dropped: that is all a gap is.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 
 from fanout.agent.frames import Decoder, FrameError, Message, encode_message
+from fanout.agent.lean import suppress
 
 # Small enough to read whole when looking for a log's last lines.
 SEGMENT_BYTES = 4 << 20
@@ -34,7 +34,7 @@ def segment_starts(folder: str) -> list[int]:
 
 def output_end(folder: str) -> int:
     for start in reversed(segment_starts(folder)):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             if size := os.path.getsize(segment_path(folder, start)):
                 return start + size
     return 0
@@ -82,7 +82,7 @@ class EventReader:
         events = []
         decoder = Decoder()
         # The reserved zeros, or a frame that is half written, end what there is to read for now.
-        with contextlib.suppress(FrameError):
+        with suppress(FrameError):
             while data := os.pread(
                 self._descriptor, 16384, self._offset + decoder.consumed + decoder.pending
             ):
@@ -131,11 +131,11 @@ class OutputWriter:
         return descriptor
 
     def _drop_oldest(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             os.unlink(segment_path(self._folder, self._starts.pop(0)))
 
     def _close_segment(self) -> None:
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.close(descriptor)

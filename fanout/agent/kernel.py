@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import resource
 
-from fanout.agent.lean import TYPE_CHECKING, signal
+from fanout.agent.lean import TYPE_CHECKING, Callable, partial, signal, suppress
 
 if TYPE_CHECKING:
     from typing import Any
@@ -16,16 +15,23 @@ _SET_NAME = 15
 _SET_CHILD_SUBREAPER = 36
 _SET_PIPE_SIZE = 1031
 
-try:
-    import ctypes
 
-    _libc: Any = ctypes.CDLL(None)
-except (ImportError, OSError):
-    _libc = None
+def _find_prctl() -> Callable[[tuple[int | bytes, ...]], int] | None:
+    # The C half of ctypes alone loads in a third of the time, but it is private.
+    with suppress(ImportError, AttributeError, OSError, TypeError):
+        half: Any = __import__("_ctypes")
+        return partial(half.call_function, half.dlsym(half.dlopen(None), "prctl"))
+    with suppress(ImportError, AttributeError, OSError):
+        prctl = __import__("ctypes").CDLL(None).prctl
+        return lambda arguments: prctl(*arguments)
+    return None
+
+
+_call_prctl = _find_prctl()
 
 
 def _prctl(option: int, value: int | bytes) -> bool:
-    return _libc is not None and _libc.prctl(option, value, 0, 0, 0) == 0
+    return _call_prctl is not None and _call_prctl((option, value, 0, 0, 0)) == 0
 
 
 def become_subreaper() -> bool:
@@ -41,7 +47,7 @@ def set_process_name(name: str) -> None:
 
 
 def enlarge_pipe(descriptor: int, size: int) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         fcntl.fcntl(descriptor, _SET_PIPE_SIZE, size)
 
 
@@ -51,13 +57,13 @@ def raise_soft_limits() -> None:
         soft, hard = resource.getrlimit(limit)
         # Some programs loop over every possible descriptor, and some containers allow a billion.
         wanted = max(soft, min(hard, 1 << 20)) if limit == resource.RLIMIT_NOFILE else hard
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             resource.setrlimit(limit, (wanted, hard))
 
 
 def volunteer_for_oom_killer() -> None:
     """Shielding the supervisor would take root. Putting the ranks ahead of it does not."""
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/oom_score_adj", "r+") as file:
+    with suppress(OSError, ValueError), open("/proc/self/oom_score_adj", "r+") as file:
         score = min(int(file.read()) + 100, 1000)
         file.seek(0)
         file.write(str(score))

@@ -11,10 +11,9 @@ import os
 import resource
 import time
 import zlib
-from collections.abc import Collection
 
 from fanout.agent.frames import Message
-from fanout.agent.lean import NamedTuple, signal
+from fanout.agent.lean import Collection, NamedTuple, signal
 from fanout.agent.processes import Process, all_processes, descendants, is_doomed, read_text, send_signal
 
 MARK_VARIABLE = "FANOUT_MARK"
@@ -30,8 +29,8 @@ class Traces(NamedTuple):
     name: str
     since: int
     """The supervisor's start time."""
-    processes: Collection[tuple[int, int]] = ()
-    sessions: Collection[tuple[int, int]] = ()
+    processes: Collection[tuple[int, int]]
+    sessions: Collection[tuple[int, int]]
     """Their leaders."""
 
 

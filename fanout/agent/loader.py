@@ -22,14 +22,15 @@ _CACHE = f".agent-{sys.implementation.cache_tag}"
 
 
 class Loader:
-    def __init__(self, digest: str, sources: dict[str, bytes]) -> None:
-        self._sources = sources
+    def __init__(self, digest: str, packed: bytes) -> None:
+        self._packed = packed
+        self._sources: dict[str, bytes] = {}
         self._heading = f"{digest} {sys.version}\0".encode()
         self._compiled: dict[str, bytes] = {}
         self._has_news = False
 
     def find_spec(self, name: str, _path: object, _target: object = None, /) -> ModuleSpec | None:
-        if name not in self._sources:
+        if name not in self._compiled and not (name.startswith("fanout") and name in self._unpack()):
             return None
         return ModuleSpec(name, self, is_package=name.count(".") < 2)  # type: ignore[arg-type]
 
@@ -37,11 +38,13 @@ class Loader:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__
+        exec(marshal.loads(self.bytecode(module.__name__)), vars(module))
+
+    def bytecode(self, name: str, source: str = "") -> bytes:
         if name not in self._compiled:
-            self._compiled[name] = marshal.dumps(compile(self._sources[name], name, "exec"))
+            self._compiled[name] = marshal.dumps(compile(source or self._unpack()[name], name, "exec"))
             self._has_news = True
-        exec(marshal.loads(self._compiled[name]), vars(module))
+        return self._compiled[name]
 
     def recall(self, folder: int) -> None:
         with open(os.open(_CACHE, os.O_RDONLY, dir_fd=folder), "rb") as file:
@@ -56,6 +59,12 @@ class Loader:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with open(os.open(_CACHE, flags, 0o600, dir_fd=folder), "wb") as file:
                 file.write(self._seal(data) + data)
+
+    def _unpack(self) -> dict[str, bytes]:
+        if not self._sources:
+            parts = zlib.decompress(self._packed).split(b"\0")
+            self._sources = dict(zip(map(bytes.decode, parts[::2]), parts[1::2]))
+        return self._sources
 
     def _seal(self, data: bytes) -> bytes:
         return self._heading + zlib.crc32(data).to_bytes(4, "big")
@@ -76,8 +85,8 @@ def _in_state_folder(action: Callable[[int], None]) -> None:
         pass
 
 
-def run(digest: str, sources: dict[str, bytes], running: bytes) -> None:
-    loader = Loader(digest, sources)
+def run(digest: str, packed: bytes, running: bytes) -> None:
+    loader = Loader(digest, packed)
     _in_state_folder(loader.recall)
     sys.meta_path.insert(0, loader)
     from fanout.agent import relay

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import time
 
-from fanout.agent.lean import TYPE_CHECKING, signal
+from fanout.agent.lean import TYPE_CHECKING, Callable, signal, suppress
 
 if TYPE_CHECKING:
-    from typing import Callable
-
     Handler = Callable[[], object]
 
 # poll takes milliseconds in a C int, which a time limit of a month would overflow.
@@ -62,7 +59,7 @@ class Loop:
         for descriptor, handler in [(d, self._handlers[d]) for d, _ in self._poll.poll(wait)]:
             # An earlier handler may have closed it, and its number may be in new hands.
             if self._handlers.get(descriptor) is handler:
-                with contextlib.suppress(BlockingIOError):
+                with suppress(BlockingIOError):
                     handler()
         for name in list(self._timers):
             if self._timers[name][0] <= time.monotonic():

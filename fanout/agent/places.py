@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from functools import lru_cache
 
 from fanout.agent.frames import Message
 from fanout.agent.processes import boot_id, read_text
 
 _SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "smb", "wekafs", "fuse.")
 
+_local_names: dict[int, str | None] = {}
 
-@lru_cache(maxsize=None)
+
 def _local_name(device_number: int) -> str | None:
     """None for a network file system, whose number differs from machine to machine."""
     device = f"{os.major(device_number)}:{os.minor(device_number)}"
@@ -23,7 +23,9 @@ def _local_name(device_number: int) -> str | None:
 
 def identity(status: os.stat_result) -> str:
     """Equal on two machines only if they share the file. Cloned disks do not count."""
-    return f"{_local_name(status.st_dev) or f'shared {status.st_ctime_ns}'} {status.st_ino}"
+    if status.st_dev not in _local_names:
+        _local_names[status.st_dev] = _local_name(status.st_dev)
+    return f"{_local_names[status.st_dev] or f'shared {status.st_ctime_ns}'} {status.st_ino}"
 
 
 def describe_workdir(request: Message, _: bytes = b"") -> Message:

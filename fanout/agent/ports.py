@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import _socket
 import os
-from collections.abc import Iterable
 from itertools import chain, islice
 
+from fanout.agent.lean import Iterable
 from fanout.agent.lean_socket import Socket
 from fanout.agent.processes import read_text
 from fanout.agent.refusal import Refusal

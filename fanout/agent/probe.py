@@ -7,15 +7,13 @@ led to the right machine.
 from __future__ import annotations
 
 import _socket
-import contextlib
 import errno
 import os
 import select
 import struct
-from functools import partial
 
 from fanout.agent.frames import Message
-from fanout.agent.lean import TYPE_CHECKING
+from fanout.agent.lean import TYPE_CHECKING, partial, suppress
 from fanout.agent.lean_socket import Socket
 from fanout.agent.loop import Loop
 
@@ -68,7 +66,7 @@ class Beacon:
         self._listener.close()
 
     def _answer(self) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             caller = self._listener.accept()
             self._callers.add(caller)
             self._loop.watch(caller.fileno(), partial(self._hang_up, caller))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterable
 
-from fanout.agent.lean import NamedTuple
+from fanout.agent.lean import Iterable, NamedTuple, suppress
 
 
 class Process(NamedTuple):
@@ -60,7 +58,7 @@ def descendants(roots: Iterable[int], table: list[Process]) -> list[Process]:
 def send_signal(process: Process, number: int) -> None:
     current = read_process(process.pid)
     if current and current.started == process.started:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):
             os.kill(process.pid, number)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from functools import lru_cache
 
 from fanout.agent import kernel
 from fanout.agent.frames import STDERR, STDOUT, Message
@@ -15,6 +14,9 @@ if TYPE_CHECKING:
 # Room for a deep traceback. It travels in the exit event, so a verdict never waits for the log.
 TAIL_BYTES = {STDOUT: 2048, STDERR: 8192}
 TRACEBACK_START = "Traceback (most recent call last):"
+
+# A rank that lost a peer often exits before the rank at fault has said why. Give that one time to.
+CULPRIT_PATIENCE = 3.0
 
 _PEER_WENT_AWAY = (
     *(f"connection {how} by {whom}" for how in ("reset", "closed") for whom in ("peer", "remote peer")),
@@ -35,15 +37,14 @@ def blames_a_peer(stderr: str) -> bool:
     return any(phrase in error for phrase in _PEER_WENT_AWAY)
 
 
-@lru_cache(maxsize=None)
-def _changed_signals() -> list[int]:
-    """Those that this process handles or ignores, by now for good."""
+def changed_signals() -> list[int]:
+    """Those that this process handles or ignores."""
     numbers = set(range(1, signal.NSIG)) - {signal.SIGKILL, signal.SIGSTOP}
     return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_DFL, None)]
 
 
 class Rank:
-    def __init__(self, order: Message, environment: dict[str, str], workdir: str) -> None:
+    def __init__(self, order: Message, environment: dict[str, str], workdir: str, signals: list[int]) -> None:
         self.number: int = order["rank"]
         self.signalled = False
         self.killed = False
@@ -55,11 +56,11 @@ class Rank:
         self._report, report_end = os.pipe()
         supervisor = os.getpid()
         # Until the child has its own handlers, a signal to it would be written to our wake-up pipe.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _changed_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         try:
             self.pid = os.fork()
             if self.pid == 0:
-                _become_rank(order, environment, workdir, supervisor, pipes, report_end)
+                _become_rank(order, environment, workdir, signals, supervisor, pipes, report_end)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(report_end)
@@ -97,6 +98,7 @@ def _become_rank(
     order: Message,
     environment: dict[str, str],
     workdir: str,
+    signals: list[int],
     supervisor: int,
     pipes: dict[int, tuple[int, int]],
     report: int,
@@ -112,7 +114,7 @@ def _become_rank(
             os.dup2(write_end, stream)
         # Ignored and blocked signals would survive exec.
         signal.set_wakeup_fd(-1)
-        for number in _changed_signals():
+        for number in signals:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if order["cpus"]:

@@ -6,11 +6,9 @@ after one the supervisor carries on without it.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 import zlib
-from collections.abc import Callable
 
 from fanout.agent import kernel, lean_json
 from fanout.agent.channel import Channel, HeadGone
@@ -20,6 +18,7 @@ from fanout.agent.feed import Feed
 from fanout.agent.folders import AttemptFolder, check_root
 from fanout.agent.frames import Message
 from fanout.agent.journal import output_end
+from fanout.agent.lean import Callable, suppress
 from fanout.agent.loop import Loop
 from fanout.agent.ports import Leases
 from fanout.agent.probe import Beacon, Call
@@ -44,7 +43,7 @@ class Relay:
 
     def run(self) -> None:
         self._expect_head()
-        with contextlib.suppress(HeadGone):
+        with suppress(HeadGone):
             while True:
                 self._loop.run_once()
                 self._answer_probes()

@@ -7,6 +7,7 @@ the GIL. Where native code holds it, the same signal sent to the main thread rea
 from __future__ import annotations
 
 import os
+import sys
 
 from fanout.agent.folders import HOOK_FOLDER
 from fanout.agent.lean import signal
@@ -16,6 +17,8 @@ STACK_SIGNAL = signal.SIGRTMAX - 7
 THREAD_NAME = "fanout-stacks"
 ANSWER_PREFIX = "answer-"
 OFF_SWITCH = "FANOUT_NO_STACKS"
+# The rest of a .pyc header (PEP 552): there is a hash of the source, and it is not to be checked.
+_NEVER_STALE = b"\1" + bytes(11)
 
 # Any Python that a rank starts may read this, so it keeps to the oldest syntax and imports only built-ins.
 _SITECUSTOMIZE = f"""\
@@ -98,6 +101,11 @@ def write_hook(attempt_folder: str) -> None:
     os.mkdir(folder, 0o700)
     with open(os.path.join(folder, "sitecustomize.py"), "w", encoding="ascii") as file:
         file.write(_SITECUSTOMIZE)
+    # Or every rank would compile it. A rank with another Python than ours still does.
+    os.mkdir(cache := os.path.join(folder, "__pycache__"), 0o700)
+    with open(os.path.join(cache, f"sitecustomize.{sys.implementation.cache_tag}.pyc"), "wb") as compiled:
+        bytecode = __spec__.loader.bytecode("fanout-hook", _SITECUSTOMIZE)  # type: ignore[union-attr]
+        compiled.write(sys.modules["_frozen_importlib_external"].MAGIC_NUMBER + _NEVER_STALE + bytecode)
 
 
 def hook_variables(attempt_folder: str, environment: dict[str, str]) -> dict[str, str]:

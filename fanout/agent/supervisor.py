@@ -10,25 +10,20 @@ It needs neither the relay nor the head, and exits as soon as its last descendan
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
-from functools import partial
 
 from fanout.agent import kernel, leftovers, ports, processes
 from fanout.agent.folders import AttemptFolder
 from fanout.agent.frames import Chunk, Decoder, FrameError, Message, encode_chunk
 from fanout.agent.journal import EventWriter, OutputWriter
-from fanout.agent.lean import TYPE_CHECKING, signal
+from fanout.agent.lean import TYPE_CHECKING, partial, signal, suppress
 from fanout.agent.lean_socket import Socket
 from fanout.agent.loop import Loop
-from fanout.agent.ranks import Rank, blames_a_peer
+from fanout.agent.ranks import CULPRIT_PATIENCE, Rank, blames_a_peer, changed_signals
 
 if TYPE_CHECKING:
     from fanout.agent.fence import Fence
-
-# A rank that lost a peer often exits before the rank at fault has said why. Give that one time to.
-CULPRIT_PATIENCE = 3.0
 
 _PIPE_BYTES = 65536
 # Only for a rank that needs it: a user's pipes may hold 64 MB in all before new ones are made tiny.
@@ -98,13 +93,13 @@ class Supervisor:
         self._flush()
         survivors = leftovers.describe_survivors(self._tree())
         if not is_subreaper:
-            survivors = leftovers.sweep(leftovers.Traces(self._folder.name, born))
+            survivors = leftovers.sweep(leftovers.Traces(self._folder.name, born, (), ()))
         taken = [p for p in self._order["ports"] if not ports.is_free(p, ignore_closed_connections=True)]
         self._record("finished", survivors=survivors, taken_ports=taken, output_end=self._output.offset)
 
     def _record(self, kind: str, **fields: object) -> None:
         # Stopping the ranks matters more than telling of it. The head takes a missing end for a loss.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._events.append(kind, **fields)
         self._has_news = True
 
@@ -119,7 +114,7 @@ class Supervisor:
             self._has_news = self._has_new_output = False
             for relay in self._relays:
                 # A full socket already holds a wake-up, and a closed one is noticed on reading.
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     relay.send(b".")
         if is_thin and not self._done:
             time.sleep(_GATHER_SECONDS)
@@ -166,7 +161,7 @@ class Supervisor:
         elif command["op"] == "signal":
             # Not their groups: a data loader's workers would die of what their rank handles.
             for pid in self._running:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     os.kill(pid, getattr(signal, command["name"]))
 
     def _raise_fence(self, order: Message) -> None:
@@ -185,10 +180,10 @@ class Supervisor:
     def _start_wave(self, wave: int) -> None:
         orders = [order for order in self._held if order["wave"] <= wave]
         self._held = [order for order in self._held if order["wave"] > wave]
-        forked, failed = [], False
+        forked, failed, signals = [], False, changed_signals()
         for order in orders:
             try:
-                rank = Rank(order, {**self._environment, **order["env"]}, self._order["workdir"])
+                rank = Rank(order, {**self._environment, **order["env"]}, self._order["workdir"], signals)
             except OSError as error:
                 self._record("unstartable", rank=order["rank"], error=f"cannot start a process: {error}")
                 failed = True

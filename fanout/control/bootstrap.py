@@ -32,25 +32,24 @@ _TOO_OLD = 97
 _FIRST_STAGE = """\
 import sys
 if sys.version_info < (3, 8): sys.exit({too_old})
-import os, select, zlib
+import os, select
 data = b""
 while len(data) < {size}:
     select.select([0], [], [])
     data += os.read(0, {size} - len(data)) or sys.exit(1)
-parts = zlib.decompress(data).split(bytes(1))
-sources = dict(zip(map(bytes.decode, parts[::2]), parts[1::2]))
-exec(compile(sources["fanout.agent.loader"], "fanout.agent.loader", "exec"))
-run({digest!r}, sources, {running!r})
+loader, _, packed = data.partition(bytes(1))
+exec(loader)
+run({digest!r}, packed, {running!r})
 """
 
 
 @cache
 def agent_payload() -> bytes:
     """Read once, so that a controller keeps sending its own version after fanout is upgraded."""
-    parts = [b"fanout", b""]
-    for file in sorted(Path(agent.__file__).parent.glob("*.py")):
+    parts, folder = [b"fanout", b""], Path(agent.__file__).parent
+    for file in sorted(folder.glob("*.py")):
         parts += [f"fanout.agent.{file.stem}".removesuffix(".__init__").encode(), file.read_bytes()]
-    return zlib.compress(b"\0".join(parts))
+    return (folder / "loader.py").read_bytes() + b"\0" + zlib.compress(b"\0".join(parts))
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from fanout.control.tuning import tune_memory
+from fanout.control.tuning import defer_unused_imports, tune_memory
 
 
 def _serve() -> None:
@@ -44,6 +44,7 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     tune_memory()
+    defer_unused_imports()
     try:
         _serve()
     except BaseException:

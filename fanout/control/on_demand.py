@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from importlib import resources
+from pathlib import Path
+
+from fanout.agent import on_demand
 
 
 @cache
 def source_of(function: str) -> str:
     """For the `source` field of a call to `module.function`."""
     module = function.partition(".")[0]
-    return resources.files("fanout.agent.on_demand").joinpath(f"{module}.py").read_text(encoding="utf-8")
+    return Path(on_demand.__file__).with_name(f"{module}.py").read_text(encoding="utf-8")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fanout.agent.frames import Message
-from fanout.agent.supervisor import CULPRIT_PATIENCE
+from fanout.agent.ranks import CULPRIT_PATIENCE
 from fanout.control.state import AttemptState
 from fanout.control.verdict import SERVER_HEAD_START
 from fanout.plan.spec import JobSpec

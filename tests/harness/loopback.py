@@ -22,6 +22,10 @@ class LoopbackNode(Node):
         self.home = str(self.sshd.home)
         self.host_key = self.sshd.host_key
 
+    @property
+    def sshd_log(self):
+        return self.sshd.log
+
     def all_processes(self):
         return self.sshd.mark.processes()
 

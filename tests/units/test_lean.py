@@ -1,7 +1,9 @@
-"""The agent's stand-ins must do what the standard library would."""
+"""What is loaded in place of slow modules must do what they would."""
 
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -57,4 +59,17 @@ def test_the_relay_starts_without_the_slow_modules(monkeypatch, tmp_path):
         links, _ = fleet.connect_all([Host("localhost")])
         names = set(links[0].call("test.modules", source=source).result(60)["names"])
     assert "fanout.agent.supervisor" in names
-    assert not names & {"enum", "json", "re", "socket", "subprocess", "typing"}
+    assert not names & {"collections", "ctypes", "enum", "json", "re", "socket", "subprocess", "typing"}
+
+
+def test_fabric_loads_without_the_deferred_modules_and_gets_them_when_it_asks():
+    code = """
+import sys
+from fanout.control.tuning import defer_unused_imports
+defer_unused_imports()
+import fanout.transport.fabric.dialer, invoke
+assert not {"unittest", "invoke.vendor.yaml.loader"} & set(sys.modules)
+assert invoke.util.yaml.safe_load("a: 1") == {"a": 1}
+assert invoke.MockContext(run="said").run("x").stdout == "said"
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
