@@ -140,8 +140,9 @@ class Controller:
         return max(limit - (time.time() - attempts[0].time), 0) if limit and attempts else limit
 
     def start_attempt(self, prepared: Prepared) -> None:
-        for note in prepared.plan.notes:
-            if note not in self.state.notes:
+        known = set(self.state.notes)
+        for note in dict.fromkeys(prepared.plan.notes):
+            if note not in known:
                 self.record({"kind": "note", **asdict(note)})
         self.record(commit.planned_event(prepared))
         followers = {follower.node.index: follower for follower in self._follow(self.state.attempts[-1])}
