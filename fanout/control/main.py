@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from fanout.control.tuning import defer_unused_imports, tune_memory
+from fanout.control.tuning import defer_unused_imports, tune_memory, tune_threads
 
 
 def _serve() -> None:
@@ -36,6 +36,7 @@ def _serve() -> None:
 
     raise_descriptor_limit()
     controller = Controller(JobFolder(Path(folder)), socket.socket(fileno=listener))
+    tune_threads(len(controller.request.spec.hosts))
     controller.run(may_launch=mode == "launch")
 
 

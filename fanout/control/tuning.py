@@ -13,6 +13,11 @@ def tune_memory() -> None:
     bytes(2 << 20)
 
 
+def tune_threads(nodes: int) -> None:
+    # Every thread that waits for the interpreter wakes once an interval, and each node has several.
+    sys.setswitchinterval(min(max(nodes * 0.0001, sys.getswitchinterval()), 0.1))
+
+
 def defer_unused_imports() -> None:
     """A third of the time that fabric takes to load goes to two modules that logins never use."""
     _defer("invoke.vendor.yaml")
