@@ -5,12 +5,12 @@ import contextlib
 import os
 import sys
 
-from bench import footprint, races, scale
+from bench import footprint, profiles, races, scale
 from bench.launchers import PACKAGES
 from bench.rig import start_rig
 from tests.harness.images import why_no_docker
 
-ROWS = {row.name: row for row in (*races.ROWS, *footprint.ROWS, *scale.ROWS)}
+ROWS = {row.name: row for row in (*races.ROWS, *profiles.ROWS, *footprint.ROWS, *scale.ROWS)}
 
 
 def main():
