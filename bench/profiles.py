@@ -7,8 +7,10 @@ import statistics
 import subprocess
 import time
 from collections import Counter
+from functools import partial
 
 from bench.launchers import LAUNCHERS
+from bench.races import FLOOD
 from bench.rows import Row, in_turns
 from tests.harness.waiting import wait_until
 
@@ -69,11 +71,11 @@ def _seconds_by_part(rig, command):
     return seconds
 
 
-def profile(rig, row, rounds):
+def profile(rig, row, rounds, text=""):
     if not shutil.which("perf"):
         yield "not measured: it needs perf (Debian's linux-perf), and root"
         return
-    commands = {name: launcher(rig, row, rig.script("")) for name, launcher in LAUNCHERS.items()}
+    commands = {name: launcher(rig, row, rig.script(text)) for name, launcher in LAUNCHERS.items()}
     for command in commands.values():
         rig.time(command)
     found = in_turns(commands, rounds, lambda name: _seconds_by_part(rig, commands[name]))
@@ -86,4 +88,5 @@ def profile(rig, row, rounds):
 ROWS = [
     Row("profile-32", "Processor time of an empty launch, 32 nodes x 4", profile, 32, 4),
     Row("profile-128", "The same, 128 nodes x 2", profile, 128, 2),
+    Row("profile-flood", "The same for the flood, 4 nodes x 2", partial(profile, text=FLOOD), 4, 2),
 ]

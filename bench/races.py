@@ -133,6 +133,7 @@ def latency(rig, row, rounds):
             )
             near, far = map(statistics.median, seconds.values())
             yield f"{nodes:4} nodes: {near:.2f} s without the delay, {far:.2f} s with it, {far - near:+.2f} s"
+        rig.head.run("fanout clean")  # While these jobs' nodes can still be reached.
 
 
 ROWS = [
