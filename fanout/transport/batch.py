@@ -74,7 +74,8 @@ class Attempt:
 
 
 class Batch:
-    def __init__(self) -> None:
+    def __init__(self, hosts: int = 1) -> None:
+        self.hosts = hosts
         self.began = time.monotonic()
         self.last_success = -math.inf
         self.cache = Once()

@@ -54,7 +54,7 @@ class Connector:
     def open_all(self, hosts: Sequence[Host], command: str, on_result: OnResult) -> None:
         """Call `on_result` once per host, from any thread, and return when all are settled."""
         _raise_descriptor_limit(len(hosts))
-        batch = Batch()
+        batch = Batch(len(hosts))
         results = _Results(hosts, on_result)
         self._batches.add(batch)
         try:

@@ -7,6 +7,7 @@ import os
 import shutil
 
 from fanout.errors import UsageError
+from fanout.transport.alike import SimpleConfig, simple_config
 from fanout.transport.base import SshOptions
 from fanout.transport.batch import Batch
 from fanout.transport.faults import BastionFault, Fault
@@ -17,6 +18,7 @@ from fanout.transport.targets import Target, check_user, last_hop
 MAX_HOPS = 10
 # `Match exec` and CanonicalizeHostname can make `ssh -G` wait.
 CONFIG_TIMEOUT = 60.0
+_MANY_HOSTS = 8
 _CONFIG_HINT = "check your ssh config: `ssh -G HOST` shows what it says"
 
 
@@ -32,7 +34,7 @@ class Resolver:
             target.check()
         except ValueError as error:
             raise Fault(str(error), hint="correct it in the list of hosts") from None
-        values = batch.cache.get(target, lambda: self._read(target, batch))
+        values = batch.cache.get(target, lambda: self._read_or_copy(target, batch))
         jump = values.get("proxyjump", ["none"])[0]
         if jump == "none":
             return Settings(target, self.options, values)
@@ -47,6 +49,30 @@ class Resolver:
             raise (fault if hops else BastionFault(bastion.name, fault)) from None
         return Settings(target, self.options, values, via)
 
+    def _read_or_copy(self, target: Target, batch: Batch) -> dict[str, list[str]]:
+        """An ssh for each of hundreds of hosts would be a third of the head's work in a launch."""
+        config = None
+        if batch.hosts >= _MANY_HOSTS and not target.jump:
+            config = batch.cache.get(SimpleConfig, lambda: self._simple_config(target, batch))
+        if config and (kind := config.kind_of(target.name)) is not None:
+            key = (kind, dataclasses.replace(target, name=""))
+            first, values = batch.cache.get(key, lambda: (target.name, self._read(target, batch)))
+            if first == target.name:
+                return values
+            if values["hostname"] == [first] and "proxyjump" not in values:
+                return {**values, "host": [target.name], "hostname": [target.name]}
+        return self._read(target, batch)
+
+    def _simple_config(self, target: Target, batch: Batch) -> SimpleConfig | None:
+        if self.ssh is None:
+            return None
+        argv = [self.ssh, "-G", "-T", "-v", *ssh_arguments(target, self.options)]
+        try:
+            output, pipe = _run(argv, batch, CONFIG_TIMEOUT)
+        except Fault:
+            return None
+        return simple_config(self.ssh, pipe.last_words()) if output else None
+
     def _read(self, target: Target, batch: Batch) -> dict[str, list[str]]:
         if self.ssh is None:
             from fanout.transport.fabric.config import read_config
@@ -54,12 +80,7 @@ class Resolver:
             return read_config(target, self.options)
         jump = ["-J", target.jump] if target.jump else []
         argv = [self.ssh, "-G", "-T", *jump, *ssh_arguments(target, self.options)]
-        with batch.attempt() as attempt:
-            attempt.allow(CONFIG_TIMEOUT, Fault("reading the ssh config timed out", hint=_CONFIG_HINT))
-            pipe = ProcessPipe(argv, terminate=True)
-            attempt.on_abort(pipe.close)
-            output = b"".join(iter(pipe.read, b""))
-            pipe.close()
+        output, pipe = _run(argv, batch, CONFIG_TIMEOUT)
         values: dict[str, list[str]] = {}
         for line in os.fsdecode(output).splitlines():
             keyword, _, value = line.partition(" ")
@@ -72,6 +93,16 @@ class Resolver:
             earlier = last_hop(target.jump).jump or "none"
             return self._read(dataclasses.replace(target, jump=earlier), batch)
         raise Fault("ssh rejects its settings", said, _CONFIG_HINT)
+
+
+def _run(argv: list[str], batch: Batch, timeout: float) -> tuple[bytes, ProcessPipe]:
+    with batch.attempt() as attempt:
+        attempt.allow(timeout, Fault("reading the ssh config timed out", hint=_CONFIG_HINT))
+        pipe = ProcessPipe(argv, terminate=True)
+        attempt.on_abort(pipe.close)
+        output = b"".join(iter(pipe.read, b""))
+        pipe.close()
+    return output, pipe
 
 
 def ssh_arguments(target: Target, options: SshOptions) -> list[str]:
