@@ -58,6 +58,10 @@ class Round:
     def attempt_runs(self, attempt=0):
         return len(list(self.head.project.glob(f"alive-{attempt}-*"))) == RANKS
 
+    def ran_out_of_time(self):
+        """On a busy machine, the short limit may pass before every rank's Python has started."""
+        return self.ending == "timeout" and any(self.head.fanout_home.glob("jobs/*/summary.json"))
+
     def kill_viewers(self):
         for viewer in self.viewers:
             viewer.kill()
@@ -112,7 +116,7 @@ class Round:
         self.viewers.append(self.head.popen(*words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
         wait_until(lambda: list(self.head.fanout_home.glob("jobs/*/job.json")), "the job to exist")
         if self.chance.random() < 0.6:
-            wait_until(self.attempt_runs, "the ranks to run")
+            wait_until(lambda: self.attempt_runs() or self.ran_out_of_time(), "the ranks to run")
 
         faults = [self.kill_viewers, self.kill_controller, self.kill_the_whole_head, self.cut_head_off]
         faults += [self.restart_sshd, self.fill_disk, self.stall_a_reader, self.close_pipes]
