@@ -88,6 +88,8 @@ def test_in_place_only_what_changed_since_the_start_is_fetched(head, head_only):
 
 
 def test_a_folder_that_cannot_be_read_is_named_and_the_rest_arrives(head, cluster, head_only):
+    if cluster.nodes[0].user == "root":
+        pytest.skip("root can read every folder")
     send(head, cluster.hostfile(""), *shell("mkdir -p out/closed; chmod 0 out/closed; echo 1 > out/model"))
     result = head.run("pull", "out", "--to", head_only, status=125)
     cluster.nodes[0].run("chmod 700 fanout/*/out/closed")

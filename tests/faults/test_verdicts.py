@@ -96,7 +96,7 @@ def test_an_exception_that_was_caught_and_logged_blames_nobody(head):
 
 
 def test_identical_failures_fold_into_one(head):
-    steps = act(head, "*:ignore_term,touch=up%,until=up0,until=up1,until=up2,throw=rank % has no data")
+    steps = act(head, "*:exit_together=3,throw=rank % has no data")
     verdict = head.run("run", "--nproc-per-node", "3", *steps, status=1).stderr.rpartition("\njob ")[2]
     assert verdict.count("ValueError: rank") == 1
     assert "failed in the same way: trainers " in verdict

@@ -116,6 +116,13 @@ def slow_exit(name):
     atexit.register(touch, name)
 
 
+def exit_together(count):
+    """No rank's exit, and so no stop, comes before that many have reached their exit handlers."""
+    for rank in range(int(count)):
+        atexit.register(until, f"leaving{rank}")
+    atexit.register(touch, f"leaving{RANK}")
+
+
 def listen():
     held.append(socket.create_server(("", int(os.environ["PADDLE_PORT"]))))
 
