@@ -131,8 +131,10 @@ def latency(rig, row, rounds):
                     rig.time(["fanout", "run", "-F", config, "-H", hosts, script]).seconds
                 ),
             )
-            near, far = map(statistics.median, seconds.values())
-            yield f"{nodes:4} nodes: {near:.2f} s without the delay, {far:.2f} s with it, {far - near:+.2f} s"
+            near = statistics.median(seconds[direct])
+            # Round by round, since the machine's speed drifts by more than the delay adds.
+            added = [late - early for early, late in zip(*seconds.values(), strict=True)]
+            yield f"{nodes:4} nodes: {near:.2f} s without the delay, which adds {spread(added)}"
         rig.head.run("fanout clean")  # While these jobs' nodes can still be reached.
 
 
