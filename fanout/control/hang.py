@@ -26,11 +26,18 @@ class HangDetector:
         self._is_asking = False
 
     def look(self) -> None:
-        """While an attempt runs. Only time in which we could have heard every node counts."""
+        """While an attempt runs."""
+        attempt = self._controller.state.attempt
+        if self._is_silent() and attempt and not self._is_asking:
+            self._is_asking = True
+            self._controller.call_nodes(TAKE_STACKS, STACKS_FIELDS, partial(self._stop, attempt))
+
+    def _is_silent(self) -> bool:
+        """Only time in which we could have heard every node counts."""
         limit, now = self._limits.hang_timeout, time.monotonic()
         was_asleep, self._last_look = now - self._last_look > _ASLEEP_SECONDS, now
         if limit is None:
-            return
+            return False
         followers = self._controller.current_followers()
         running = (one for one in followers if not one.node.is_drained)
         if was_asleep or any(
@@ -38,13 +45,14 @@ class HangDetector:
         ):
             self._heard_at = now
         self._heard_at = max([self._heard_at, *(one.last_output for one in followers)])
-        attempt = self._controller.state.attempt
-        if attempt and now - self._heard_at > limit and not self._is_asking:
-            self._is_asking = True
-            self._controller.call_nodes(TAKE_STACKS, STACKS_FIELDS, partial(self._stop, attempt))
+        return now - self._heard_at > limit
 
     def _stop(self, attempt: AttemptState, reply: Message) -> None:
+        # Output that was on its way, as after a short pause of ours, has arrived before the answers.
+        is_still_silent = self._is_silent()
         self._is_asking, self._heard_at = False, time.monotonic()
+        if not is_still_silent:
+            return
         state = self._controller.state
         if attempt is not state.attempt or attempt.stop or attempt.is_closed or state.next_attempt:
             return
