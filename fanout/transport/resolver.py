@@ -68,7 +68,7 @@ class Resolver:
             return None
         argv = [self.ssh, "-G", "-T", "-v", *ssh_arguments(target, self.options)]
         try:
-            output, pipe = _run(argv, batch, CONFIG_TIMEOUT)
+            output, pipe = _run(argv, batch)
         except Fault:
             return None
         return simple_config(self.ssh, pipe.last_words()) if output else None
@@ -80,7 +80,7 @@ class Resolver:
             return read_config(target, self.options)
         jump = ["-J", target.jump] if target.jump else []
         argv = [self.ssh, "-G", "-T", *jump, *ssh_arguments(target, self.options)]
-        output, pipe = _run(argv, batch, CONFIG_TIMEOUT)
+        output, pipe = _run(argv, batch)
         values: dict[str, list[str]] = {}
         for line in os.fsdecode(output).splitlines():
             keyword, _, value = line.partition(" ")
@@ -95,9 +95,9 @@ class Resolver:
         raise Fault("ssh rejects its settings", said, _CONFIG_HINT)
 
 
-def _run(argv: list[str], batch: Batch, timeout: float) -> tuple[bytes, ProcessPipe]:
+def _run(argv: list[str], batch: Batch) -> tuple[bytes, ProcessPipe]:
     with batch.attempt() as attempt:
-        attempt.allow(timeout, Fault("reading the ssh config timed out", hint=_CONFIG_HINT))
+        attempt.allow(CONFIG_TIMEOUT, Fault("reading the ssh config timed out", hint=_CONFIG_HINT))
         pipe = ProcessPipe(argv, terminate=True)
         attempt.on_abort(pipe.close)
         output = b"".join(iter(pipe.read, b""))
