@@ -1,6 +1,7 @@
 """What a launch needs of the standard library's helpers, without their imports of `re`, `enum` and more.
 
-With `lean_json` and `lean_socket` this halves a node's start. Parts that load later may import anything.
+`lean_json` and `lean_socket` do the same. Such imports take longer than Python's own start, on every node.
+Parts that load later may import anything.
 """
 
 from __future__ import annotations
